@@ -1,0 +1,1 @@
+"""The side of a farm that holds the user's objects: it alone pickles and unpickles."""

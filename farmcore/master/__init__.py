@@ -1,0 +1,1 @@
+"""The master: decisions without I/O, and the one loop that does the I/O."""

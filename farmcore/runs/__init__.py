@@ -1,0 +1,1 @@
+"""What is stored: run folders, their records and checkpoint journals."""

@@ -1,0 +1,100 @@
+"""What the master asks of a scheduler.
+
+The master calls every method from one thread of its own, so a method may block, but never for ever.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from farmcore.resources import Shape
+from farmcore.runs.folder import RunFolder
+from farmcore.settings import Settings
+from farmcore.wire.ticket import Ticket
+
+
+class Unavailable(Exception):
+    """The scheduler cannot answer now. That says nothing about any job."""
+
+
+@dataclass(frozen=True)
+class JobRequest:
+    """Jobs of one shape. Job `i` of them runs `python -m farmcore.worker TICKET --job first_job+i`."""
+
+    first_job: int
+    count: int
+    shape: Shape
+    least: Shape
+    """What the calls need. A scheduler may trim `shape` down to this, to fit the limits of a queue."""
+    settings: Settings
+    """The farm's settings, or those of the shape's profile."""
+    ticket: Ticket
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    state: Literal["pending", "running", "suspended", "ended"]
+    """A job that is held or can never start is "ended" with cause "unstartable"; the master cancels it."""
+    reason: str = ""
+    """In the scheduler's words: why it waits, or how it ended."""
+    cause: Literal["", "walltime", "preempted", "memory", "node", "cancelled", "unstartable"] = ""
+    exit_code: int | None = None
+    seconds_left: float | None = None
+    """Of a running job's time limit, where the scheduler tells."""
+
+
+class Scheduler(ABC):
+    name: ClassVar[str]
+
+    is_local: ClassVar[bool] = False
+    """All workers run on this machine, so the master listens on loopback alone."""
+
+    is_queued: ClassVar[bool] = True
+    """Jobs wait in a shared queue, so the master asks only for those that the backlog is worth."""
+
+    poll_s: ClassVar[tuple[float, float]] = (2, 60)
+    """Seconds between status calls: after a change, and at most while nothing changes."""
+
+    def __init__(self, settings: Settings, folder: RunFolder) -> None:
+        self.settings = settings
+        self.folder = folder
+
+    def max_jobs(self) -> int:
+        """The most jobs at once."""
+        return self.settings.max_jobs or 10
+
+    def ordinary(self) -> Shape:
+        """The ordinary job: the settings' own, with whatever this scheduler knows of the unset parts."""
+        return self.settings.shape()
+
+    def largest(self) -> Shape:
+        """The most cores, memory and GPUs that one job can have; -1 where that is not known at once."""
+        return Shape(cores=-1, memory_bytes=-1, gpus=-1)
+
+    def hosts(self) -> Sequence[str]:
+        """Hosts on which a job can be started by name, through `Shape.host`."""
+        return ()
+
+    @abstractmethod
+    def submit(self, request: JobRequest) -> list[str]:
+        """Queue the jobs and return their ids, in order.
+
+        Fewer ids than asked for means that a limit is reached for now. Raises `Unavailable` when trying
+        later may help, and `SubmitError` when it will not.
+        """
+
+    @abstractmethod
+    def status(self, ids: Sequence[str]) -> dict[str, JobStatus]:
+        """The state of these jobs, from one query. An id that is left out is unknown. Raises `Unavailable`."""
+
+    @abstractmethod
+    def cancel(self, ids: Sequence[str]) -> None:
+        """End these jobs, whatever their state. Raises `Unavailable`, naming the command to run by hand."""
+
+    @abstractmethod
+    def log_tail(self, job_id: str) -> str:
+        """The path and the end of the job's log, or a line saying that it is not visible yet."""
+
+    def close(self) -> None:  # noqa: B027
+        """Called last, after the final `cancel`: remove whatever else this farm may have left."""

@@ -1,0 +1,1 @@
+"""What travels: messages, the sealed channel, pickles and code."""
