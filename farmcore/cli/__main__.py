@@ -1,0 +1,3 @@
+from farmcore.cli.main import main
+
+main(prog_name="hpcfarm")

@@ -1,0 +1,197 @@
+"""Running hpcfarm's modules on the `via` host, through the OpenSSH binary. Nothing here tries twice."""
+
+import contextlib
+import os
+import re
+import select
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from typing import IO, cast
+
+from farmcore import __version__
+from farmcore.errors import StartupError
+from farmcore.settings import Settings
+from farmcore.units import format_time
+
+_OPTIONS = (
+    "ConnectTimeout=30",
+    "ServerAliveInterval=15",
+    "ServerAliveCountMax=4",
+    "RemoteCommand=none",
+    "ClearAllForwardings=yes",
+    "ForwardX11=no",
+)
+_DENIED = re.compile(r"Permission denied|authentication failures|Authentication failed|Host key verif")
+_NETWORK = re.compile(
+    r"connect to host|Could not resolve|timed out|not responding|Broken pipe|exchange_identification"
+    r"|Connection (to \S+ )?(closed|reset|refused)|Network is|closed by remote host|mux_client"
+)
+
+# The user's shell may be csh or fish, so it gets one fixed line and the script follows on standard input.
+# A login shell is the one that knows `module`.
+_READ_SCRIPT = """exec bash -lc 'IFS= read -r -d "" hpcfarm_script && eval "$hpcfarm_script"'"""
+
+# Only a failure of one of the user's own lines counts, not one inside a file that they source.
+_SCRIPT = """\
+trap 'hpcfarm_status=$?; [ ${{#BASH_SOURCE[@]}} -gt 0 ] ||
+    {{ echo "setup failed with status $hpcfarm_status at: $BASH_COMMAND" >&2; exit 1; }}' ERR
+{{ :
+{setup}
+}} </dev/null >&2
+trap - ERR
+command -v {python} >/dev/null || {{ echo There is no {python} there. {remedy} >&2; exit 1; }}
+exec {python} -c {arguments}
+"""
+_REMEDY = "Set python to an interpreter with hpcfarm on that host, or activate one in setup."
+_MARK = b"hpcfarm-is-ready-on "
+
+# Any Python must be able to run this as far as its first check.
+_BOOT = f"""\
+import os, runpy, sys
+sys.path[:] = filter(None, sys.path)
+python = "%d.%d" % sys.version_info[:2]
+if python != "{sys.version_info[0]}.{sys.version_info[1]}":
+    sys.exit("%s is Python %s, but the calls come from Python {sys.version_info[0]}.{sys.version_info[1]}, "
+             "and the two must match. {_REMEDY}" % (sys.executable, python))
+try:
+    from farmcore import __version__
+except ImportError:
+    sys.exit("%s has no hpcfarm. {_REMEDY}" % sys.executable)
+if __version__ != "{__version__}":
+    sys.exit("%s has hpcfarm %s, but the calls come from hpcfarm {__version__}. "
+             "Install the same version on both sides." % (sys.executable, __version__))
+os.write(1, {_MARK!r} + os.uname()[1].encode() + b"\\n")
+del sys.argv[0]
+runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+"""
+
+
+class Unreachable(StartupError):
+    """The host did not answer, or the link broke. Trying later is safe."""
+
+
+class LoginRefused(StartupError):
+    """The login failed. Trying again could lock the account."""
+
+
+def ssh_argv(destination: str, settings: Settings) -> list[str]:
+    """The command up to and including the host. ssh keeps an option's first value, so the user's win."""
+    ours = [word for option in _OPTIONS for word in ("-o", option)]
+    return ["ssh", *settings.ssh_options, "-T", *ours, "--", destination]
+
+
+class RemoteModule:
+    """`python -m module arguments...` on the `via` host, after `setup`.
+
+    Once constructed, the remote Python and hpcfarm are known to match ours, and `stdin` and `stdout`
+    (unbuffered) are the module's own, free of banners. Raises `LoginRefused`, `Unreachable`, or a plain
+    `StartupError` for whatever is wrong on the host. Close it, or use it in `with`.
+    """
+
+    def __init__(self, settings: Settings, module: str, *arguments: str) -> None:
+        assert settings.via
+        self.via = settings.via
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        # Ctrl-C reaches the whole process group, just when the link is needed to cancel the jobs.
+        # A session of its own would cut ssh off from the terminal, where it asks for passwords.
+        shield = ["/bin/sh", "-c", 'trap "" INT HUP TERM; exec "$@"', "sh"]
+        self.process = subprocess.Popen(
+            [*shield, *ssh_argv(self.via, settings), _READ_SCRIPT],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._errors,
+            bufsize=0,
+        )
+        self.stdin = cast(IO[bytes], self.process.stdin)
+        self.stdout = cast(IO[bytes], self.process.stdout)
+        try:
+            with contextlib.suppress(BrokenPipeError):
+                self.stdin.write(_script(settings, module, arguments).encode() + b"\0")
+            self.host = self._await_mark(settings.start_timeout)
+            """The machine's own name: an alias may lead to several."""
+        except BaseException:
+            self.close()
+            raise
+
+    def _await_mark(self, timeout_s: float) -> str:
+        """Read a byte at a time, so that nothing after the mark is taken."""
+        deadline = time.monotonic() + timeout_s
+        poller = select.poll()
+        poller.register(self.stdout, select.POLLIN)
+        line = bytearray()
+        while (left_s := deadline - time.monotonic()) > 0:
+            if not poller.poll(min(left_s, 60) * 1000):
+                continue
+            if not (byte := self.stdout.read(1)):
+                raise self.failure()
+            if byte != b"\n":
+                line += byte
+            elif _MARK in line:
+                return line.partition(_MARK)[2].decode()
+            else:
+                line.clear()
+        raise StartupError(
+            f"hpcfarm did not start on {self.via} within {format_time(timeout_s)}. Check that the login and "
+            f"`setup` wait for no input, or raise start_timeout.\n{self.error_tail()}".rstrip()
+        )
+
+    def error_tail(self) -> str:
+        """The end of what ssh and the remote side wrote to standard error."""
+        size = os.fstat(self._errors.fileno()).st_size
+        return os.pread(self._errors.fileno(), 4000, max(0, size - 4000)).decode(errors="replace").strip()
+
+    def failure(self) -> StartupError:
+        """Why the output ended."""
+        try:
+            status = self.process.wait(10)
+        except subprocess.TimeoutExpired:
+            status = -1
+        said = self.error_tail()
+        if status < 0 or (status == 255 and not _DENIED.search(said) and _NETWORK.search(said)):
+            return Unreachable(f"ssh cannot reach {self.via}: {said or 'the link broke'}")
+        if status == 255:
+            return LoginRefused(
+                f"The login to {self.via} failed, and is not tried again: {said}\n"
+                f"Check that `ssh {self.via} true` works here, with the same ssh_options."
+            )
+        return StartupError(f"hpcfarm failed on {self.via} (exit status {status}):\n{said}")
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        for file in (self.stdin, self.stdout, self._errors):
+            file.close()
+
+    def __enter__(self) -> "RemoteModule":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def run_module(
+    settings: Settings, module: str, *arguments: str, input: bytes = b"", timeout_s: float | None = None
+) -> bytes:
+    """Run a `RemoteModule` to its end and return its output. Any exit status but 0 raises."""
+    with RemoteModule(settings, module, *arguments) as remote:
+        try:
+            output, _ = remote.process.communicate(input, timeout_s)
+        except subprocess.TimeoutExpired as error:
+            raise Unreachable(f"{remote.via} gave no answer in {format_time(error.timeout)}") from None
+        if remote.process.returncode:
+            raise remote.failure()
+        return output
+
+
+def _script(settings: Settings, module: str, arguments: tuple[str, ...]) -> str:
+    python = settings.python or "python3"
+    home = "~/" if python.startswith("~/") else ""
+    return _SCRIPT.format(
+        setup="\n".join(settings.setup),
+        python=home + shlex.quote(python.removeprefix(home)),
+        remedy=_REMEDY,
+        arguments=shlex.join([_BOOT, module, *arguments]),
+    )
