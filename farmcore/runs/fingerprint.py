@@ -1,0 +1,250 @@
+"""Hashes of code and data that are the same in every process that builds the same things.
+
+Pickles will not do: they hold paths, line numbers, the order of sets and which equal objects are shared.
+Here a value is hashed by its content, the user's own code by what it does and reaches, and installed code by
+its name. What cannot be pickled, such as a lock, counts by its type alone.
+"""
+
+import copyreg
+import enum
+import functools
+import hashlib
+import marshal
+import operator
+import os
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+from farmcore.runs import bytecode
+from farmcore.runs.arrays import array_parts, stacked
+
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_PLAIN = _ATOMS | {list, tuple}
+_BATCH = 4096
+_MARSHAL_VERSION = 2  # the last that does not tell shared or interned objects from equal ones
+_SHORT = 256
+_OPAQUE = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet, type(os.environ))
+_METHODS = (types.FunctionType, classmethod, staticmethod, property)
+_CLASS_DATA = ("_member_map_", "__pydantic_fields__")
+_PLACES = ("__file__", "__name__")
+
+
+def find_named(module: str, qualname: str) -> Any:
+    """What a loaded module holds under this name, or None."""
+    found: Any = sys.modules.get(module)
+    for name in qualname.split("."):
+        found = getattr(found, name, None)
+    return found
+
+
+def _hash(*pieces: bytes) -> bytes:
+    return hashlib.sha256(marshal.dumps(pieces, _MARSHAL_VERSION)).digest()
+
+
+def _is_plain(batch: Sequence[Any]) -> bool:
+    """Whether this is small atoms in shallow lists and tuples, which marshal can write at C speed."""
+    room = _SHORT * len(batch)
+    for _ in range(4):
+        kinds = set(map(type, batch))
+        if kinds <= {int, float}:
+            return True
+        if not kinds <= _PLAIN or (room := room - sum(map(operator.length_hint, batch))) < 0:
+            return False
+        if kinds <= _ATOMS:
+            return True
+        batch = list(chain.from_iterable(item for item in batch if type(item) not in _ATOMS))
+    return False
+
+
+def fingerprint(*objects: object) -> str:
+    return Fingerprint(objects).digest
+
+
+class Fingerprint:
+    """The hash of one object, and of its named parts, by which a message can say what changed."""
+
+    def __init__(self, subject: object) -> None:
+        self.classes: dict[tuple[str, str], list[type]] = {}
+        """The user's classes that the subject reaches, by module and qualified name."""
+        self._known: dict[int, tuple[bytes, object]] = {}  # holding the object keeps its id from reuse
+        self._depth = 0
+        self._noted: set[object] = set()
+        self._waiting: list[tuple[str, object]] = []
+
+        top = self._of(subject)
+        if type(subject) is dict and len(subject) <= _SHORT:
+            self._waiting += [(key, value) for key, value in subject.items() if isinstance(key, str)]
+        elif isinstance(subject, types.FunctionType):
+            self._waiting.append((subject.__qualname__, subject))
+        found: dict[str, set[bytes]] = {}
+        while self._waiting:
+            name, value = self._waiting.pop()
+            found.setdefault(name, set()).add(self._of(value))
+        self.parts = {name: _hash(*sorted(found[name])).hex()[:16] for name in sorted(found)}
+        self.digest = _hash(top, self._of(self.parts)).hex()
+
+    def _later(self, key: object, name: str, value: object) -> None:
+        """Make `value` a part of its own. Code refers to such parts by name, so it may do so in circles."""
+        if key not in self._noted:
+            self._noted.add(key)
+            self._waiting.append((name, value))
+
+    def _of(self, value: Any) -> bytes:
+        if type(value) in _ATOMS and operator.length_hint(value) < _SHORT:
+            return marshal.dumps(value, _MARSHAL_VERSION)
+        if known := self._known.get(id(value)):
+            return known[0]
+        self._depth += 1
+        self._known[id(value)] = (b"ancestor %d" % self._depth, value)
+        digest = self._content(value)
+        self._known[id(value)] = (digest, value)
+        self._depth -= 1
+        return digest
+
+    def _all(self, *values: Any) -> bytes:
+        return _hash(*map(self._of, values))
+
+    def _content(self, value: Any) -> bytes:
+        kind = type(value)
+        if kind is str or kind is bytes:
+            data = value.encode(errors="surrogatepass") if kind is str else value
+            return _hash(kind.__name__.encode(), hashlib.sha256(data).digest())
+        if kind is list or kind is tuple:
+            return self._sequence(kind.__name__, value)
+        if kind is dict or kind is types.MappingProxyType:
+            return self._mapping(value)
+        if isinstance(value, set | frozenset):
+            return _hash(self._all(kind, getattr(value, "__dict__", None)), *sorted(map(self._of, value)))
+        if isinstance(value, type):
+            return self._class(value)
+        if kind is types.FunctionType:
+            return self._function(value)
+        if isinstance(value, types.ModuleType):
+            return self._module(value)
+        if (parts := array_parts(value)) is not None:
+            return self._all(*parts)
+        return self._all(kind, *_ingredients(value))
+
+    def _sequence(self, tag: str, items: list[Any] | tuple[Any, ...]) -> bytes:
+        digest = hashlib.sha256(tag.encode())
+        for start in range(0, len(items), _BATCH):
+            batch = items[start : start + _BATCH]
+            if _is_plain(batch):
+                digest.update(marshal.dumps(batch, _MARSHAL_VERSION))
+            else:
+                digest.update(self._all(*(stacked(batch) or batch)))
+        return digest.digest()
+
+    def _mapping(self, mapping: Mapping[Any, Any]) -> bytes:
+        """Order does not count: a dict that was filled from a set has another in each process."""
+        sortable = set(map(type, mapping)) in ({str}, {int})
+        keys = sorted(mapping) if sortable else sorted(mapping, key=self._of)
+        return self._sequence("dict", [*keys, *(mapping[key] for key in keys)])
+
+    def _class(self, cls: type) -> bytes:
+        if not bytecode.is_own(cls.__module__):
+            return self._all("installed", cls.__module__.partition(".")[0], cls.__qualname__)
+        self.classes.setdefault((cls.__module__, cls.__qualname__), []).append(cls)
+        # Python and libraries keep caches, addresses and line numbers under names like _x_ and __x__.
+        body = {
+            name: member
+            for name, member in vars(cls).items()
+            if isinstance(member, _METHODS) or name in _CLASS_DATA or not name[0] == name[-1] == "_"
+        }
+        self._later(id(cls), cls.__qualname__, (cls.__bases__, body))
+        return self._all("class", cls.__qualname__)
+
+    def _module(self, module: types.ModuleType) -> bytes:
+        if not bytecode.is_own(module.__name__):
+            return self._all("installed", module.__name__)
+        members = {name: value for name, value in vars(module).items() if not name.startswith("__")}
+        self._later(id(module), f"module {module.__name__}", members)
+        return self._all("module", module.__name__)
+
+    def _function(self, fn: types.FunctionType) -> bytes:
+        home = fn.__globals__.get("__name__")
+        if bytecode.is_own(home):
+            self._reach_globals(fn)
+            self._reach_imports(fn.__code__, fn.__globals__.get("__package__"))
+            body: object = bytecode.outline(fn.__code__)
+        elif not bytecode.is_own(fn.__module__) and find_named(fn.__module__, fn.__qualname__) is fn:
+            return self._all("installed", fn.__module__.partition(".")[0], fn.__qualname__)
+        else:  # made by a library, such as a decorator's wrapper: what it closes over is the user's
+            body = (home, fn.__code__.co_qualname)
+        return self._all(body, fn.__defaults__, fn.__kwdefaults__, fn.__closure__, vars(fn))
+
+    def _reach_globals(self, fn: types.FunctionType) -> None:
+        for name, *attributes in bytecode.global_names(fn.__code__):
+            if name not in fn.__globals__ or name in _PLACES:
+                continue
+            value = fn.__globals__[name]
+            for attribute in attributes:
+                is_own_module = isinstance(value, types.ModuleType) and bytecode.is_own(value.__name__)
+                if not is_own_module or attribute not in vars(value):
+                    break
+                name, value = f"{name}.{attribute}", None if attribute in _PLACES else vars(value)[attribute]
+            label = f"{name} as used by {fn.__qualname__}"
+            self._later((id(fn.__globals__), label), label, value)
+
+    def _reach_imports(self, code: types.CodeType, package: str | None) -> None:
+        """A module that a function imports may not be loaded here, so all of its source counts."""
+        for name in bytecode.imported_names(code, package):
+            if name not in self._noted and (found := bytecode.own_module_code(name)):
+                self._later(name, f"module {name}", bytecode.outline(found[0]))
+                self._reach_imports(*found)
+
+
+def _ingredients(value: Any) -> Iterable[Any]:
+    """What an object is made of, apart from its type."""
+    if isinstance(value, _OPAQUE) or _is_shared_generator(value):
+        return [getattr(value, "__name__", None)]
+    if isinstance(value, enum.Enum):
+        return value.name, value.value
+    if isinstance(value, types.CellType):
+        return [] if value == types.CellType() else [value.cell_contents]
+    if isinstance(value, types.MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, property):
+        return value.fget, value.fset, value.fdel
+    if isinstance(value, classmethod | staticmethod):
+        return [value.__func__]
+    if isinstance(value, functools.cached_property):
+        return [value.func]
+    if isinstance(value, memoryview):
+        return value.format, value.shape, value.tobytes()
+    if _is_library_wrapper(value):
+        return [value.__wrapped__]
+    return _reduced(value)
+
+
+def _is_shared_generator(value: Any) -> bool:
+    """`from random import gauss` gives a method of a generator that each process seeds anew."""
+    return isinstance(value, types.MethodType | types.BuiltinMethodType) and any(
+        find_named(module, value.__name__) is value for module in ("random", "numpy.random")
+    )
+
+
+def _is_library_wrapper(value: Any) -> bool:
+    """A cache, compiler or task around a function: its own state is counters and ids."""
+    if not callable(value) or isinstance(value, functools.partial):
+        return False
+    return "__wrapped__" in getattr(value, "__dict__", ()) and not bytecode.is_own(type(value).__module__)
+
+
+def _reduced(value: Any) -> Iterable[Any]:
+    reducer: Callable[[Any], Any] | None = copyreg.dispatch_table.get(type(value))
+    try:
+        recipe = reducer(value) if reducer else value.__reduce_ex__(4)
+    except RecursionError:
+        raise
+    except Exception:
+        return []
+    if isinstance(recipe, str):
+        return getattr(value, "__module__", None), recipe
+    maker, arguments, state, items, pairs = (*recipe, None, None, None)[:5]
+    in_order = list if hasattr(value, "move_to_end") else dict
+    return maker, arguments, state, list(items or ()), in_order(pairs or ())

@@ -1,0 +1,204 @@
+import collections
+import importlib
+import json
+import os
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from farmcore.runs.fingerprint import Fingerprint
+from farmcore.runs.fingerprint import fingerprint as digest
+
+
+SCRIPT = """
+import abc, collections, dataclasses, enum, functools, json, logging, pathlib, re, threading, typing
+from os import environ
+from random import gauss, random
+import numpy as np, pandas as pd
+from numpy.random import normal
+import helper
+from farmcore.runs.fingerprint import Fingerprint
+
+WORDS = {"alpha", "beta", "gamma", "delta"}
+LOCK, LOG, PATTERN = threading.Lock(), logging.getLogger(__name__), re.compile("a+")
+
+class Colour(enum.Enum):
+    RED = 1
+
+class Pair(typing.NamedTuple):
+    a: int = 1
+
+@dataclasses.dataclass(frozen=True)
+class Point(abc.ABC):
+    x: int
+    tags: frozenset = dataclasses.field(default_factory=lambda: frozenset(WORDS))
+    @functools.cached_property
+    def double(self): return 2 * self.x
+
+@functools.lru_cache
+def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
+
+@functools.singledispatch
+def show(x): return str(x)
+
+def fit(x):
+    import lazy
+    with LOCK:
+        LOG.info(__file__, environ, gauss, random, normal, PATTERN, show)
+    return x in {"p", "q", "r"}, WORDS, Point(x), Pair(), Colour.RED, fib(x), helper.shift(x), np.sqrt
+
+table = pd.DataFrame({"s": sorted(WORDS), "t": pd.date_range("2020", periods=4, tz="UTC")})
+data = [{w: len(w) for w in WORDS}, collections.Counter(WORDS), {Point(1), Point(2)}, table,
+        np.random.default_rng(1), pathlib.Path("a"), np.array([WORDS, None]), np.ones(3, np.longdouble)]
+print(json.dumps([Fingerprint(fit).digest, Fingerprint(fit).parts, [Fingerprint(d).digest for d in data]]))
+"""
+
+
+def test_a_moved_script_with_new_comments_matches_under_another_hash_seed(tmp_path):
+    def run(seed, script):
+        folder = tmp_path / seed
+        folder.mkdir()
+        (folder / "helper.py").write_text("def shift(x): return x + 1")
+        (folder / "lazy.py").write_text("NAMES = {'a', 'b', 'c'}")
+        (folder / "main.py").write_text(script)
+        env = {**os.environ, "PYTHONHASHSEED": seed}
+        return json.loads(subprocess.check_output([sys.executable, folder / "main.py"], env=env))
+
+    edited = "# A comment.\n\n" + SCRIPT.replace(
+        "def fit(x):", 'def fit(x):\n    "Fits."\n    # Why.\n    pass'
+    )
+    assert run("1", SCRIPT) == run("2", edited)
+
+
+CODE = """
+import functools, helper
+SCALE, UNUSED = 2, 5
+class Model:
+    bias = 7
+    def predict(self, x): return x - self.bias
+    @property
+    def size(self): return 11
+@functools.cache
+def cached(x): return x % 13
+def make(offset):
+    def fit(x, power=3):
+        from package import lazy
+        try:
+            y = [round(v, ndigits=SCALE) for v in x]
+        except KeyError:
+            y = f"{x!r}"
+        return Model().predict(y) + offset + cached(x) + helper.shift(x)
+    return fit
+fit = make(17)
+"""
+FILES = {
+    "code": CODE,
+    "helper.py": "STEP = 19\ndef shift(x): return x + STEP\ndef other(): return 23",
+    "package/lazy.py": "from . import deep",
+    "package/deep.py": "DEPTH = 29",
+}
+
+
+@pytest.fixture
+def edited(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "package").mkdir()
+
+    def fingerprint(old="", new=""):
+        assert any(old in text for text in FILES.values())
+        for name, text in FILES.items():
+            (tmp_path / name).write_text(text.replace(old, new))
+        importlib.invalidate_caches()
+        space = {"__name__": "__main__"}
+        exec(CODE.replace(old, new), space)
+        found = Fingerprint(space["fit"])
+        del sys.modules["helper"]
+        assert "package" not in sys.modules
+        return found
+
+    return fingerprint
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "part"),
+    [
+        ("= 2,", "= 2.0,", "SCALE as used by make.<locals>.fit"),
+        ("bias = 7", "bias = 8", "Model"),
+        ("x - self", "x + self", "Model"),
+        ("11", "12", "Model"),
+        ("13", "14", "cached as used by make.<locals>.fit"),
+        ("17", "18", "make.<locals>.fit"),
+        ("power=3", "power=4", "make.<locals>.fit"),
+        ("ndigits", "digits", "make.<locals>.fit"),
+        ("KeyError", "OSError", "make.<locals>.fit"),
+        ("!r", "!s", "make.<locals>.fit"),
+        ("19", "20", "STEP as used by shift"),
+        ("29", "30", "module package.deep"),
+    ],
+)
+def test_a_change_in_what_the_function_reaches_is_found_and_named(edited, old, new, part):
+    before, after = edited(), edited(old, new)
+    assert before.digest != after.digest
+    assert [name for name in before.parts if before.parts[name] != after.parts[name]] == [part]
+
+
+@pytest.mark.parametrize(("old", "new"), [("2, 5", "2, 6"), ("23", "24"), ("(v, n", "(\nv,\n n")])
+def test_other_changes_do_not_count(edited, old, new):
+    assert edited().digest == edited(old, new).digest
+
+
+atoms = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
+values = st.recursive(
+    atoms, lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(st.text(), inner), max_leaves=8
+)
+
+
+@given(values, values)
+def test_a_copy_matches_and_an_unequal_value_does_not(a, b):
+    assert digest([a, a]) == digest([a, eval(repr(a), {"inf": float("inf")})])
+    assert a == b or digest(a) != digest(b)
+
+
+def test_look_alikes_differ():
+    grid = np.arange(6).reshape(2, 3)
+    table = pd.DataFrame({"a": [1, 2]})
+    nullable = [pd.Series([2**60 + n, None], dtype="Int64") for n in (0, 1)]
+    ordered = [collections.OrderedDict.fromkeys(keys) for keys in ("ab", "ba")]
+    subjects = [
+        *(1, 1.0, True, "1", b"1", [1], (1,), {1}, {1: None}, [[1], 2], [1, [2]], range(2), range(3)),
+        *("x" * 999, b"x" * 999, [*range(9999), 0], [*range(9999), 1], np.sin, np.cos, len, sum),
+        *(grid, grid.T, grid.reshape(3, 2), grid.view(float), np.ma.masked_less(grid, 1), np.float64(1)),
+        *(list(grid), list(grid + 1), list(grid[0]), [grid[0], grid[1, :2]], [grid[0], 1.0 * grid[1]]),
+        *(table, table + 1, table.rename(columns={"a": "b"}), table.set_axis([5, 6]), table["a"]),
+        *(table.astype("category"), table.astype(str), table.astype(object), *nullable, *ordered),
+    ]
+    assert len(set(map(digest, subjects))) == len(subjects)
+
+
+def test_layout_in_memory_does_not_count():
+    grid = np.arange(12.0).reshape(3, 4)
+    assert digest(grid) == digest(np.asfortranarray(grid))
+    assert digest(grid[:, ::2]) == digest(grid[:, ::2].copy())
+    assert digest(pd.DataFrame(grid)) == digest(pd.DataFrame({n: grid[:, n] for n in range(4)}))
+    padded = np.dtype([("a", "i1"), ("b", "i8")], align=True)
+    clean, dirty = np.zeros(2, padded), np.full(32, 255, np.uint8).view(padded)
+    dirty["a"] = dirty["b"] = 0
+    assert digest(clean) == digest(dirty)
+
+
+def test_cycles_locks_and_much_sharing_are_taken_in_stride():
+    def build(leaf):
+        ring = [leaf, threading.Lock()]
+        ring.append(ring)
+        for _ in range(60):
+            ring = [ring, ring]
+        return [ring, *["x" * 10**7] * 10**5]
+
+    assert digest(build(1)) == digest(build(1)) != digest(build(2))
