@@ -106,13 +106,13 @@ def arguments(value: object, name: str) -> tuple[str, ...]:
 
 
 def variables(value: object, name: str) -> dict[str, str]:
-    """A mapping, or NAME=value words. Messages leave the values out, since they may be secrets."""
+    """A mapping, or NAME=value words."""
     if not isinstance(value, Mapping):
         words = arguments(value, name)
         if not all("=" in item for item in words) or (
-            isinstance(value, str) and re.search(r"=[^\s'\"]*,\s*\w+=", value)
+            isinstance(value, str) and re.search(r"(^|\s)\w+=[^\s'\"]*,\s*\w+=", value)
         ):
-            raise ValueError(f"{name} must be a table, or NAME=value words between spaces: \"A=1 B='x y'\"")
+            raise ValueError(f"{name} must be a table, or NAME=value words between spaces: A=1 B='x y'")
         value = dict(item.split("=", 1) for item in words)
     for key, item in value.items():
         if not (isinstance(key, str) and key.isascii() and key.isidentifier()):

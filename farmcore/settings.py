@@ -130,9 +130,8 @@ class Settings:
     @classmethod
     def from_remote(cls, data: Mapping[str, Any]) -> "Settings":
         """What was chosen off the cluster, laid over this host's files and held to its limits."""
-        settings = cls._load(check_settings(data["settings"]), data["profiles"])
         # A file that both sides share gives this side the same `via`, which must not be followed again.
-        return settings._with(via=None, **{name: getattr(settings, name) for name in _PATHS})
+        return cls._load(check_settings(data["settings"]) | {"via": None}, data["profiles"])
 
     def for_profile(self, name: str) -> "Settings":
         """The settings of jobs for calls whose `Resources` name this profile; "" gives these settings.
@@ -150,10 +149,8 @@ class Settings:
                 f"Profile {name!r} is for {table['scheduler']}, but this farm uses {self.scheduler}: "
                 "give those calls a farm of their own"
             )
-        return self._with(profile=name, **{key: table[key] for key in table.keys() - _OF_THE_FARM})
-
-    def _with(self, **changes: Any) -> "Settings":
-        settings = Settings(**self.given() | changes)
+        changes = {key: table[key] for key in table.keys() - _OF_THE_FARM}
+        settings = Settings(**self.given() | changes | {"profile": name})
         vars(settings).update(_given=self._given, _profiles=self._profiles, _job_limit=self._job_limit)
         return settings
 

@@ -5,23 +5,26 @@ from datetime import timedelta
 
 _POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
 _SECONDS = {
-    **dict.fromkeys(["ms"], 0.001),
+    "ms": 0.001,
     **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
     **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
     **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
     **dict.fromkeys(["d", "day", "days"], 86400),
 }
-_NUMBER = r"(\d+(?:\.\d+)?)"
+_NUMBER = r"(\d{1,15}(?:\.\d+)?|\.\d+)"
+_CLOCK = r"(?:(\d{1,5})-)?(\d{1,6}):(\d\d?):(\d\d?)"
+_DAYS_AND_HOURS = r"(\d{1,5})-(\d\d?)(?::(\d\d))?()"
 
 
 def parse_size(value: object, name: str = "memory") -> int:
     """Bytes in a size such as "4G". As for the schedulers, G, GB and GiB all mean 2**30."""
     match = re.fullmatch(_NUMBER + r"\s*([kmgt])(?:i?b|i)?", str(value).strip().lower())
-    if not match or not float(match[1]):
+    n_bytes = round(float(match[1]) * 1024.0 ** _POWERS[match[2]]) if match else 0
+    if not 0 < n_bytes < 2**63:
         raise ValueError(
-            f'{name}={value!r} is not a size: give a number with its unit, such as "500MB" or "4G"'
+            f'{name}={value!r} is not a size: give a number with its unit, such as "500MB" or "1.5G"'
         )
-    return round(float(match[1]) * 1024.0 ** _POWERS[match[2]])
+    return n_bytes
 
 
 def parse_time(value: object, name: str = "walltime") -> float:
@@ -33,7 +36,7 @@ def parse_time(value: object, name: str = "walltime") -> float:
     seconds = 0.0
     if isinstance(value, timedelta):
         seconds = value.total_seconds()
-    elif clock := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", text):
+    elif clock := re.fullmatch(_CLOCK, text) or re.fullmatch(_DAYS_AND_HOURS, text):
         seconds = sum(
             int(n or 0) * unit for n, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True)
         )
@@ -43,7 +46,8 @@ def parse_time(value: object, name: str = "walltime") -> float:
             seconds = sum(float(n) * _SECONDS[unit] for n, unit in parts)
     if seconds <= 0:
         raise ValueError(
-            f'{name}={value!r} is not a clear length of time: write it as "90m", "2h", "02:00:00" or "1-12:00:00"'
+            f"{name}={value!r} is not a clear length of time: "
+            'write it as "90m", "2h", "02:00:00" or "1-12:00:00"'
         )
     return seconds
 
