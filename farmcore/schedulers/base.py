@@ -5,7 +5,7 @@ The master calls every method from one thread of its own, so a method may block,
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 from farmcore.resources import Shape
@@ -29,7 +29,14 @@ class JobRequest:
     """What the calls need. A scheduler may trim `shape` down to this, to fit the limits of a queue."""
     settings: Settings
     """The farm's settings, or those of the shape's profile."""
-    ticket: Ticket
+    ticket: Ticket | None = None
+    """Needed to submit workers; not to print their script, nor to run a `command`."""
+    command: tuple[str, ...] = ()
+    """What the job runs in place of a worker. Such a job is meant to outlive us, so `close` leaves it."""
+
+    def part(self, offset: int, count: int) -> "JobRequest":
+        """The request for `count` of these jobs, after the first `offset`."""
+        return replace(self, first_job=self.first_job + offset, count=count)
 
 
 @dataclass(frozen=True)
@@ -59,6 +66,11 @@ class Scheduler(ABC):
     def __init__(self, settings: Settings, folder: RunFolder) -> None:
         self.settings = settings
         self.folder = folder
+
+    @property
+    def job_name(self) -> str:
+        """Says whose run a job belongs to."""
+        return f"hpcfarm-{self.folder.name}"
 
     def max_jobs(self) -> int:
         """The most jobs at once."""
@@ -95,6 +107,14 @@ class Scheduler(ABC):
     @abstractmethod
     def log_tail(self, job_id: str) -> str:
         """The path and the end of the job's log, or a line saying that it is not visible yet."""
+
+    @abstractmethod
+    def script(self, request: JobRequest) -> str:
+        """The job script that `submit` would use. Nothing is submitted, and it holds no secret."""
+
+    @abstractmethod
+    def find_jobs(self) -> list[str]:
+        """This run folder's live jobs, whichever process submitted them. Raises `Unavailable`."""
 
     def close(self) -> None:  # noqa: B027
         """Called last, after the final `cancel`: remove whatever else this farm may have left."""

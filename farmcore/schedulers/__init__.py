@@ -1,0 +1,58 @@
+"""Schedulers: who runs a farm's jobs. A scheduler's module is imported only when it is used."""
+
+from pkgutil import resolve_name as import_object
+
+from farmcore.runs.folder import RunFolder
+from farmcore.schedulers.base import JobRequest, JobStatus, Scheduler, Unavailable
+from farmcore.schedulers.detect import detect
+from farmcore.settings import Settings
+
+__all__ = ["JobRequest", "JobStatus", "Scheduler", "Unavailable", "create_scheduler", "names", "resolve_name"]
+
+_BUILT_IN = {
+    "local": "Local",
+    "slurm": "Slurm",
+    "sge": "GridEngine",
+    "lsf": "Lsf",
+    "pbs": "PbsPro",
+    "torque": "Torque",
+    "htcondor": "HTCondor",
+    "ssh": "SshPool",
+    "mpi": "Mpi",
+    "script": "Script",
+}
+
+
+def names() -> list[str]:
+    """Every value that the `scheduler` setting may take here."""
+    return ["auto", "serial", *_BUILT_IN, *_plug_ins()]
+
+
+def resolve_name(settings: Settings) -> str:
+    """The scheduler that these settings mean: never "auto", and known to exist."""
+    name = settings.scheduler
+    if name == "auto":
+        return detect(settings)
+    if name in _BUILT_IN or name == "serial" or name in _plug_ins():
+        return name
+    from difflib import get_close_matches
+
+    hint = "".join(f" Did you mean {near!r}?" for near in get_close_matches(name.lower(), names(), 1))
+    raise ValueError(f"scheduler={name!r} is unknown.{hint} The schedulers are: {', '.join(names())}")
+
+
+def create_scheduler(settings: Settings, folder: RunFolder) -> Scheduler:
+    name = resolve_name(settings)
+    if name == "serial":
+        raise ValueError("scheduler='serial' runs calls in this process, so it has no jobs")
+    home = f"{__name__}.{name}:{_BUILT_IN[name]}" if name in _BUILT_IN else _plug_ins()[name]
+    kind = import_object(home)
+    if not (isinstance(kind, type) and issubclass(kind, Scheduler)):
+        raise TypeError(f"scheduler={name!r} names {home}, which is not a subclass of {__name__}.Scheduler")
+    return kind(settings, folder)
+
+
+def _plug_ins() -> dict[str, str]:
+    from importlib.metadata import entry_points
+
+    return {point.name: point.value for point in entry_points(group="hpcfarm.schedulers")}
