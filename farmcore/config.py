@@ -1,6 +1,7 @@
 """Where configuration and templates are found, and what `hpcfarm.toml` files say."""
 
 import os
+import re
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -89,23 +90,27 @@ def read_config(check_settings: Check, check_limits: Check) -> Config:
 
 def _read(path: Path) -> Table:
     try:
-        document = tomllib.loads(path.read_text("utf-8-sig"))
+        text = path.read_text("utf-8-sig")
+        document = tomllib.loads(text)
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text: save it as UTF-8 ({error})") from None
     except tomllib.TOMLDecodeError as error:
+        at = re.search(r"at line (\d+)", str(error))
+        line = " in " + ascii(text.split("\n")[int(at[1]) - 1]) if at else ""
         raise ValueError(
-            f'{path} is not valid TOML: {error}. Write key = "value", with text in straight quotes'
+            f"{path} is not valid TOML: {error}{line}. "
+            'Write key = "value", with plain spaces and straight quotes'
         ) from None
     except OSError as error:
         raise ValueError(f"{path} cannot be read: {error.strerror}") from None
-    if (version := document.pop("version", VERSION)) != VERSION:
+    if str(version := document.pop("version", VERSION)) != str(VERSION):
         raise ValueError(f"{path} has version = {version!r}, but this hpcfarm reads version {VERSION}")
     return document
 
 
 def _refuse_stray_tables(document: Table, path: Path) -> None:
     for name, value in document.items():
-        if isinstance(value, dict) and name != "env":
+        if isinstance(value, dict) and name not in ("env", "hosts"):
             problem = unknown("table", name, ["profiles", "limits", "env"])
             raise ValueError(f"{path}: {problem} A profile starts with [profiles.NAME].")
 

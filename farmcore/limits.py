@@ -13,7 +13,7 @@ Table = dict[str, Any]
 
 _PARSERS: Table = {
     "max_jobs": check_count,
-    "submit_rate": check_count,
+    "submit_interval": parse_seconds,
     "idle_timeout": parse_seconds,
     "ports": parsers.ports,
 }
@@ -32,15 +32,20 @@ def apply_limits(given: Table, defaults: Table, limits: Mapping[str, Table]) -> 
     for path, table in limits.items():
         for name, limit in table.items():
             value = values.get(name, defaults[name])
-            if value is None:
-                if name != "max_jobs":
-                    values[name] = limit
-                continue
-            values[name] = _shared_ports(value, limit, path) if name == "ports" else min(value, limit)
-            if name in given and values[name] != value:
-                text = f"{name}={value} is cut to {values[name]} by [limits] in {path}"
-                warnings.warn(text, FarmWarning, stacklevel=5)
+            if (allowed := _within(name, value, limit, path)) != value:
+                values[name] = allowed
+                if name in given:
+                    text = f"{name}={value} is changed to {allowed} by [limits] in {path}"
+                    warnings.warn(text, FarmWarning, stacklevel=5)
     return values, min((table["max_jobs"] for table in limits.values() if "max_jobs" in table), default=None)
+
+
+def _within(name: str, value: Any, limit: Any, path: str) -> Any:
+    if name == "ports":
+        return _shared_ports(value or limit, limit, path)
+    if name == "submit_interval":
+        return max(value, limit)
+    return value and min(value, limit)
 
 
 def _shared_ports(wanted: str, allowed: str, path: str) -> str:

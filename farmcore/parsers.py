@@ -4,7 +4,7 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import timedelta
 
 from farmcore.resources import check_word
@@ -68,6 +68,15 @@ def switch(value: object, name: str) -> bool:
         raise ValueError(f"{name}={value!r} must be true or false") from None
 
 
+def one_of(*choices: str) -> Callable[[object, str], str]:
+    def parse(value: object, name: str) -> str:
+        if value not in choices:
+            raise ValueError(f"{name}={value!r} must be {' or '.join(map(repr, choices))}")
+        return str(value)
+
+    return parse
+
+
 def destination(value: object, name: str) -> str:
     """What `ssh` takes as its host, and could not take as an option."""
     if not re.fullmatch(r"\w[\w.@:/%\[\]+-]*", line(value, name)):
@@ -92,6 +101,9 @@ def addresses(value: object, name: str) -> tuple[str, ...]:
 
 
 def hosts(value: object, name: str) -> tuple[str, ...]:
+    """The ssh scheduler checks each entry. A table {name = {cores = 8}} becomes "name:cores=8"."""
+    if isinstance(value, Mapping) and all(isinstance(limits, Mapping) for limits in value.values()):
+        value = [host + "".join(f":{k}={v}" for k, v in limits.items()) for host, limits in value.items()]
     items = value.replace(",", " ").split() if isinstance(value, str) else _items(value, name)
     return tuple(line(item, name) for item in items)
 

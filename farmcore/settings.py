@@ -26,6 +26,10 @@ def _setting(default: Any, parse: Callable[[Any, str], Any], help: str, unset: s
     return field(default=default, metadata={"parse": parse, "help": text})
 
 
+def _command(help: str) -> Any:
+    return _setting((), parsers.arguments, help)
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Settings:
     """Checked settings. `Settings.load` also reads variables and files; the constructor reads nothing."""
@@ -39,7 +43,7 @@ class Settings:
     max_jobs: int | None = _setting(None, check_count, "Most jobs queued and running.", "10 on a cluster")
     max_cores: int | None = _setting(None, check_count, "Most cores over all jobs.")
     max_gpus: int | None = _setting(None, check_count, "Most GPUs over all jobs.")
-    submit_rate: int | None = _setting(None, check_count, "Most jobs submitted in any minute.")
+    submit_interval: float = _setting(0.0, parse_seconds, "Least time between two submit commands.")
     cores: int | None = _setting(None, check_count, "Cores of an ordinary job.")
     memory: str | None = _setting(None, parsers.size, "Memory of a whole ordinary job, such as 16GB.")
     gpus: int | None = _setting(None, partial(check_count, least=0), "GPUs of an ordinary job.")
@@ -53,7 +57,31 @@ class Settings:
     python: str | None = _setting(None, parsers.path, "The workers' interpreter.", "the master's")
     workdir: str | None = _setting(None, parsers.path, "The workers' folder.", "the master's")
     env: Mapping[str, str] | None = _setting(None, parsers.variables, "Variables for the calls.")
-    hosts: tuple[str, ...] = _setting((), parsers.hosts, "The hosts of the ssh scheduler.")
+    memory_scope: str | None = _setting(
+        None,
+        parsers.one_of("job", "core"),
+        "Whether the site wants memory asked for per job or per core; `memory` itself is always per job.",
+        "the scheduler's custom",
+    )
+    memory_resource: str | None = _setting(
+        None, parsers.word, "Grid Engine's resource for memory, such as h_vmem.", "found with qconf"
+    )
+    parallel_environment: str | None = _setting(
+        None, parsers.word, "Grid Engine's environment for jobs of several cores.", "found with qconf"
+    )
+    hosts: tuple[str, ...] = _setting(
+        (), parsers.hosts, "The ssh scheduler's hosts, each as `[user@]name[:cores=8][:jobs=2][:load=4.5]`."
+    )
+    launcher: tuple[str, ...] = _setting(
+        (), parsers.arguments, "The mpi scheduler's command.", "srun inside a Slurm job, else mpirun"
+    )
+    submit_command: tuple[str, ...] = _command("The script scheduler's command that prints a new job's id.")
+    status_command: tuple[str, ...] = _command("The script scheduler's command that lists live jobs' ids.")
+    cancel_command: tuple[str, ...] = _command("The script scheduler's command that ends jobs, given ids.")
+    before_submit: tuple[str, ...] = _command("A command to run before each submit.")
+    after_submit: tuple[str, ...] = _command("A command to run after each submit.")
+    before_cancel: tuple[str, ...] = _command("A command to run before each cancel.")
+    after_cancel: tuple[str, ...] = _command("A command to run after each cancel.")
     via: str | None = _setting(None, parsers.destination, "The login node to submit through.")
     ssh_options: tuple[str, ...] = _setting(
         (), parsers.arguments, "More arguments for ssh, such as -F FILE, -p PORT or -i KEY."
@@ -149,7 +177,7 @@ class Settings:
                 f"Profile {name!r} is for {table['scheduler']}, but this farm uses {self.scheduler}: "
                 "give those calls a farm of their own"
             )
-        changes = {key: table[key] for key in table.keys() - _OF_THE_FARM}
+        changes = {key: table[key] for key in table.keys() & _OF_A_JOB}
         settings = Settings(**self.given() | changes | {"profile": name})
         vars(settings).update(_given=self._given, _profiles=self._profiles, _job_limit=self._job_limit)
         return settings
@@ -171,10 +199,10 @@ class Settings:
 _DEFAULTS: Table = {item.name: item.default for item in fields(Settings)}
 _PARSERS = {item.name: item.metadata["parse"] for item in fields(Settings)}
 _PATHS = ("template", "python", "workdir", "run_dir")
-_OF_THE_FARM = frozenset(
-    "scheduler max_jobs max_cores max_gpus submit_rate hosts via ssh_options reattach_within address ports "  # noqa: SIM905
-    "run_dir profile progress max_messages start_timeout idle_timeout lost_after max_calls_per_slot".split()
-)
+_OF_A_JOB = {item.name for item in fields(Resources)} | {
+    *("setup", "template", "python", "workdir", "env"),
+    *("memory_scope", "memory_resource", "parallel_environment"),
+}
 _OTHER_TOOLS_WORDS = {
     "partition": "queue",
     "project": "account",

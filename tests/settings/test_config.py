@@ -8,7 +8,7 @@ import pytest
 from farmcore.errors import FarmWarning
 from farmcore.settings import Settings
 
-LIMITS = '[limits]\nmax_jobs = 4\nsubmit_rate = 30\nidle_timeout = "10s"\nports = "5000-5010"\n'
+LIMITS = '[limits]\nmax_jobs = 4\nsubmit_interval = 30\nidle_timeout = "10s"\nports = "5000-5010"\n'
 PROFILES = """
 profile = "cpu"
 account = "lab"
@@ -63,19 +63,19 @@ def test_a_calls_profile_changes_its_job_but_not_the_farm(places):
 def test_limits_fill_what_is_unset_in_silence(places, recwarn):
     places.site.write_text(LIMITS)
     settings = Settings.load()
-    assert (settings.submit_rate, settings.idle_timeout, settings.ports) == (30, 10, "5000-5010")
+    assert (settings.submit_interval, settings.idle_timeout, settings.ports) == (30, 10, "5000-5010")
     assert (settings.max_jobs, settings.allowed_jobs(10), settings.allowed_jobs(1)) == (None, 4, 1)
     assert not recwarn
 
 
 def test_nothing_lifts_a_limit(places, monkeypatch):
     places.site.write_text(LIMITS)
-    places.named.write_text("submit_rate = 99\n[limits]\nmax_jobs = 1000")
+    places.named.write_text("submit_interval = 1\n[limits]\nmax_jobs = 1000")
     monkeypatch.setenv("HPCFARM_IDLE_TIMEOUT", "1h")
     with pytest.warns(FarmWarning, match=re.escape(str(places.site))) as caught:
         settings = Settings.load(max_jobs=500, ports="5008-6000")
     assert len(caught) == 4
-    assert settings == Settings(max_jobs=4, submit_rate=30, idle_timeout=10, ports="5008-5010")
+    assert settings == Settings(max_jobs=4, submit_interval=30, idle_timeout=10, ports="5008-5010")
     with pytest.raises(ValueError, match="outside 5000-5010"), pytest.warns(FarmWarning):
         Settings.load(ports=6000)
 
@@ -85,7 +85,7 @@ def test_the_login_node_adds_its_own_files_and_limits(places):
     sent = Settings.load(profile="cpu", max_jobs=50, python="~/bin/python", ssh_options="-p 2").to_remote()
     places.user.write_text('via = "login"')
     places.site.write_text("lost_after = 9\n" + PROFILES + LIMITS)
-    with pytest.warns(FarmWarning, match="max_jobs=50 is cut to 4"):
+    with pytest.warns(FarmWarning, match="max_jobs=50 is changed to 4"):
         there = Settings.from_remote(msgspec.msgpack.decode(msgspec.msgpack.encode(sent)))
     assert (there.via, there.ssh_options, there.python) == (None, (), str(Path.home() / "bin/python"))
     assert (there.queue, there.lost_after, there.ports) == ("short", 300, "5000-5010")

@@ -31,6 +31,7 @@ OWN_SCRIPT = {"setup", "directives"}
         ("ssh_options", "-F '/my dir/config' -p 22", ("-F", "/my dir/config", "-p", "22")),
         ("ssh_options", ["-p", 22, "-i", Path("/key")], ("-p", "22", "-i", "/key")),
         ("setup", "module load a\r\nmodule load b", ("module load a", "module load b")),
+        ("hosts", {"a": {"cores": 8, "load": 1.5}, "b": {}}, ("a:cores=8:load=1.5", "b")),
         ("via", "ssh://me@[::1]:2222", "ssh://me@[::1]:2222"),
         ("workdir", Path("~/x y"), str(Path.home() / "x y")),
     ],
@@ -59,6 +60,7 @@ def test_values_and_their_text(name, value, expected):
         ("env", {"A-B": "1"}, "not a variable's name"),
         ("env", {"A": None}, "must be text"),
         ("ssh_options", "-F 'open", "cannot be split"),
+        ("memory_scope", "node", "'job' or 'core'"),
         ("python", 3.11, "must be text"),
     ],
 )
