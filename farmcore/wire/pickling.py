@@ -1,0 +1,188 @@
+"""Pickles as they travel: cloudpickle at protocol 5, with large buffers kept out of band.
+
+A packed object is a bare pickle, or a table of sizes followed by aligned sections: the pickle, the module globals
+that go with it (see `shipping`), and the buffers.
+
+A class that travels by value has a token. The process that made the class never lets a returning copy overwrite
+it, and a slot names a class that came from the front end by its token alone.
+"""
+
+import copyreg
+import os
+import pickle
+import struct
+import sys
+from collections.abc import Callable
+from enum import Enum
+from types import FunctionType, ModuleType
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
+
+import cloudpickle
+
+from farmcore.wire.frames import LARGE
+from farmcore.wire.importer import IMPORTER
+from farmcore.wire.messages import Buffer
+
+ATOMS = frozenset({int, float, complex, str, bytes, bool, type(None)})
+_PLAIN_PACKAGES = {"builtins", "collections", "datetime", "decimal", "fractions", "numpy", "pathlib", "uuid"}
+_ALIGNMENT = 16
+
+_tokens: WeakKeyDictionary[type, bytes] = WeakKeyDictionary()
+_classes: WeakValueDictionary[bytes, type] = WeakValueDictionary()
+_made_here: WeakSet[type] = WeakSet()
+_received: WeakSet[type] = WeakSet()
+
+
+def _set_class_state(cls: type, state: tuple[bytes, Callable[[type, Any], object], Any]) -> None:
+    token, set_state, attributes = state
+    _tokens[cls], _classes[token] = token, cls
+    _received.add(cls)
+    if cls not in _made_here:
+        set_state(cls, attributes)
+
+
+def _class_of(token: bytes) -> type:
+    return _classes[token]
+
+
+def _shared_generator(module: str) -> object:
+    """The generator behind the functions of `random` or `numpy.random`."""
+    __import__(module)
+    return sys.modules[module].random.__self__
+
+
+class NotPlain(Exception):
+    """The object holds something that might fail to load."""
+
+
+class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Reusable, by one thread at a time."""
+
+    def __init__(
+        self,
+        *,
+        homeward: bool = False,
+        out_of_band_from: int = LARGE,
+        by_value: Callable[[Any], bool] = lambda obj: False,
+    ) -> None:
+        self.dispatch_table = self._dispatch_table | copyreg.dispatch_table  # a ChainMap is slow
+        self._file, buffers = _File(), []
+        self._buffers: list[memoryview] = buffers
+
+        def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
+            if len(raw := buffer.raw()) < out_of_band_from:
+                return True
+            buffers.append(raw)
+            return False
+
+        super().__init__(self._file, 5, keep_in_band)
+        self._homeward, self._by_value = homeward, by_value
+        self._plain_only = False
+        self._ordinary: set[type] = set()
+        self.met: list[Any] = []
+        """The functions, classes and modules in the last pickle."""
+
+    def pack(self, obj: object, *, plain_only: bool = False) -> list[Buffer]:
+        return assemble(*self.sections(obj, plain_only=plain_only))
+
+    def sections(self, obj: object, *, plain_only: bool = False) -> tuple[bytes, list[memoryview]]:
+        """The pickle and its buffers, which still belong to `obj`."""
+        self._plain_only, self.met = plain_only, []
+        try:
+            self.dump(obj)
+            return b"".join(self._file), self._buffers[:]
+        finally:
+            self.memo = {}  # unlike clear_memo, this shrinks the table
+            self._file.clear()
+            self._buffers.clear()
+            self._ordinary.clear()
+            self.globals_ref.clear()
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind in self._ordinary:
+            return NotImplemented
+        if issubclass(kind, type):
+            self.met.append(obj)
+            return self._reduce_class(obj)
+        if kind is FunctionType:
+            self.met.append(obj)
+            return self._dynamic_function_reduce(obj) if self._by_value(obj) else self._function_reduce(obj)
+        if kind is ModuleType or hasattr(kind, "cache_info"):  # the latter: functools.cache's wrapper
+            self.met.append(obj)
+        elif kind.__name__ in ("Random", "RandomState"):
+            # A copy, as in `from random import gauss`, would repeat its draws in every slot.
+            for module in ("random", "numpy.random"):
+                if module in sys.modules and obj is _shared_generator(module):
+                    return _shared_generator, (module,)
+        elif self._plain_only and not _is_plain(kind):
+            raise NotPlain
+        else:
+            self._ordinary.add(kind)
+        return NotImplemented
+
+    def _reduce_class(self, cls: type) -> Any:
+        if self._homeward and cls in _received:
+            return _class_of, (_tokens[cls],)
+        if self._by_value(cls):
+            reduced = cloudpickle.cloudpickle._dynamic_class_reduce(cls)
+        else:
+            reduced = super().reducer_override(cls)
+        if reduced is NotImplemented or len(reduced) < 6:
+            return reduced
+        if cls not in _tokens:
+            token = _tokens[cls] = os.urandom(12)
+            _classes[token] = cls
+            _made_here.add(cls)
+        make, arguments, attributes, _, _, set_state = reduced
+        return make, arguments, (_tokens[cls], set_state, attributes), None, None, _set_class_state
+
+
+class _File(list[Buffer]):
+    write = list.append
+
+
+def _is_plain(kind: type) -> bool:
+    """Whether the front end is sure to load instances of this class."""
+    if kind.__module__.partition(".")[0] in _PLAIN_PACKAGES:
+        return not issubclass(kind, BaseException)
+    is_known = kind in _received or kind.__module__ in IMPORTER.sources
+    is_record = hasattr(kind, "__dataclass_fields__") or issubclass(kind, Enum) or hasattr(kind, "_fields")
+    return (
+        is_known and is_record and kind.__reduce__ is object.__reduce__ and not hasattr(kind, "__setstate__")
+    )
+
+
+def assemble(main: bytes, buffers: list[memoryview], overlay: bytes = b"") -> list[Buffer]:
+    if not buffers and not overlay:
+        return [main]
+    sections: list[Buffer] = [main, overlay, *buffers]
+    table = struct.pack(f"<4xI{len(sections)}Q", len(sections), *map(len, sections))
+    parts: list[Buffer] = []
+    for section in (table, *sections):
+        parts += section, bytes(-len(section) % _ALIGNMENT)
+    return parts
+
+
+def split(packed: Buffer) -> list[Buffer]:
+    """The pickle, the overlay, then the buffers."""
+    if packed[0]:
+        return [packed, b""]
+    view = memoryview(packed)
+    (count,) = struct.unpack_from("<4xI", view)
+    sections: list[Buffer] = []
+    stop = 8 + 8 * count
+    for size in struct.unpack_from(f"<{count}Q", view, 8):
+        start = stop + -stop % _ALIGNMENT
+        stop = start + size
+        sections.append(view[start:stop])
+    return sections
+
+
+def unpack(packed: Buffer) -> Any:
+    """Large arrays stay in `packed`, and can be written only if it can."""
+    if packed[0]:
+        return pickle.loads(packed)
+    main, _, *buffers = split(packed)
+    return pickle.loads(main, buffers=buffers)

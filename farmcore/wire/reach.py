@@ -1,0 +1,202 @@
+"""What a function reaches: the globals, closures and class attributes that it depends on.
+
+One walk serves three ends. It finds the globals of own modules that must be laid over a slot's fresh import. It
+leaves guards that tell in a microsecond whether a pickle made earlier still holds. And it finds random
+generators, which would repeat their draws in every slot.
+"""
+
+import dis
+import functools
+import logging
+import random
+import sys
+from collections.abc import Iterable, Mapping
+from enum import Enum
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from farmcore.wire.modules import OWN_MODULES, nested_code
+from farmcore.wire.pickling import ATOMS
+
+_MISSING = object()
+
+
+class _Names(NamedTuple):
+    globals: frozenset[str]
+    attributes: frozenset[str]
+    imports: frozenset[str]
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_in(code: CodeType) -> _Names:
+    found: tuple[set[str], set[str], set[str]] = set(), set(), set()
+    module = ""
+    for nested in nested_code(code):
+        for op in dis.get_instructions(nested):
+            if op.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                found[0].add(op.argval)
+            elif op.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                found[1].add(op.argval)
+            elif op.opname == "IMPORT_NAME":
+                found[2].add(module := op.argval)
+            elif op.opname == "IMPORT_FROM":
+                found[1].add(op.argval)
+                found[2].add(f"{module}.{op.argval}".lstrip("."))
+    return _Names(*map(frozenset, found))
+
+
+def refuse_generator(value: object, where: str) -> None:
+    numpy_random = sys.modules.get("numpy.random")
+    kinds = (numpy_random.Generator, numpy_random.RandomState) if numpy_random else ()
+    if issubclass(type(value), (random.Random, *kinds)) and not isinstance(value, random.SystemRandom):
+        raise ValueError(
+            f"{where} is a random generator: every slot would get a copy and repeat the same draws. "
+            "Use current_call().rng or current_call().random in the function, and seed= to make runs repeatable"
+        )
+
+
+def _is_constant(value: Any) -> bool:
+    kind = type(value)
+    if kind is tuple or kind is frozenset:
+        return len(value) < 100 and all(type(item) in ATOMS for item in value)
+    if kind is BuiltinFunctionType:
+        return value.__self__ is None or isinstance(value.__self__, ModuleType)
+    return kind in ATOMS or kind is FunctionType or issubclass(kind, (type, ModuleType, logging.Logger))
+
+
+def _is_defined_at(value: object, module: str, name: str) -> bool:
+    """Whether importing the module is sure to give this global its value."""
+    if isinstance(value, ModuleType):
+        return True
+    return callable(value) and (getattr(value, "__module__", 0), getattr(value, "__qualname__", 0)) == (
+        module,
+        name,
+    )
+
+
+def _cell_value(cell: Any) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _MISSING
+
+
+class Reach:
+    def __init__(self, *, refuse_generators: bool) -> None:
+        self._refuse_generators = refuse_generators
+        self._visited: dict[int, object] = {}
+        self._entries: dict[tuple[int, str], tuple[Mapping[str, Any], str, object]] = {}
+        self._functions: list[tuple[FunctionType, CodeType, object, object]] = []
+        self._cells: list[tuple[object, object]] = []
+        self.mutables: list[object] = []
+        """Values that may change while staying the same object."""
+        self.overlay: list[tuple[str, str, object]] = []
+        """Module, dotted name and value."""
+        self.imports: set[str] = set()
+
+    def holds(self) -> bool:
+        """Whether every name still means the same object."""
+        for namespace, name, value in self._entries.values():
+            if namespace.get(name, _MISSING) is not value:
+                return False
+        for fn, code, defaults, kwdefaults in self._functions:
+            if (
+                fn.__code__ is not code
+                or fn.__defaults__ is not defaults
+                or fn.__kwdefaults__ is not kwdefaults
+            ):
+                return False
+        return not self._cells or all(_cell_value(cell) is value for cell, value in self._cells)
+
+    def classes(self) -> list[type]:
+        return [obj for obj in self._visited.values() if isinstance(obj, type)]
+
+    def visit(self, objects: Iterable[Any]) -> None:
+        for obj in objects:
+            if id(obj) not in self._visited:
+                self._visited[id(obj)] = obj
+                if type(obj) is FunctionType:
+                    self._visit_function(obj)
+                elif issubclass(type(obj), type):
+                    self._visit_class(obj)
+                elif hasattr(type(obj), "cache_info"):
+                    self.visit([obj.__wrapped__])
+
+    def value(self, value: object) -> None:
+        if not _is_constant(value):
+            self.mutables.append(value)
+        self.visit([value])
+
+    @staticmethod
+    def _is_installed(module: str | None) -> bool:
+        """Nodes have their own copy of such a module, with its own state."""
+        if module == "__main__" or module not in sys.modules or OWN_MODULES.namespace(module):
+            return False
+        return module not in cloudpickle.list_registry_pickle_by_value()
+
+    @staticmethod
+    def _is_imported_there(obj: Any, module: str | None) -> bool:
+        if not OWN_MODULES.namespace(module) or OWN_MODULES.goes_by_value(obj):
+            return False
+        return module not in cloudpickle.list_registry_pickle_by_value()
+
+    def _visit_function(self, fn: FunctionType) -> None:
+        module = fn.__globals__.get("__name__")
+        is_installed = self._is_installed(module) and vars(sys.modules[str(module)]) is fn.__globals__
+        cells = list(zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True))
+        for name, cell in cells:  # even an installed decorator's wrapper holds the user's function
+            self._cells.append((cell, value := _cell_value(cell)))
+            self._check(value, f"{name!r}, which {fn.__qualname__} takes from its enclosing function,")
+            self.value(value)
+        if is_installed:
+            return
+        self._functions.append((fn, fn.__code__, fn.__defaults__, fn.__kwdefaults__))
+        for value in (*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values(), vars(fn) or None):
+            self.value(value)
+        names = _names_in(fn.__code__)
+        self.imports |= names.imports
+        home = module if self._is_imported_there(fn, module) else None
+        reached = [self._entry(fn.__globals__, name, home, fn) for name in sorted(names.globals)]
+        reached += [value for _, value in self._cells[len(self._cells) - len(cells) :]]
+        reached += [sys.modules.get(name) for name in sorted(names.imports)]
+        done = set()
+        for value in reached:  # grows, for `package.module.NAME`
+            name = value.__name__ if type(value) is ModuleType else ""
+            if name not in done and (namespace := OWN_MODULES.namespace(name)):
+                done.add(name)
+                used = sorted(names.attributes & namespace.keys())
+                reached += [self._entry(namespace, attribute, name, fn) for attribute in used]
+
+    def _entry(self, namespace: dict[str, Any], name: str, home: str | None, user: FunctionType) -> object:
+        """Note a global. `home` is its module, if a slot imports that for itself."""
+        value = namespace.get(name, _MISSING)
+        if (id(namespace), name) in self._entries:
+            return value
+        self._entries[id(namespace), name] = namespace, name, value
+        if value is not _MISSING:
+            self._check(value, f"The global {name!r}, which {user.__qualname__} uses,")
+            if home and not name.startswith("__") and not _is_defined_at(value, home, name):
+                self.overlay.append((home, name, value))
+            self.value(value)
+        return value
+
+    def _visit_class(self, cls: type) -> None:
+        if self._is_installed(cls.__module__):
+            return
+        has_home = self._is_imported_there(cls, cls.__module__) and "<" not in cls.__qualname__
+        members = vars(cls)
+        for name, value in list(members.items()):
+            self._entries[id(cls), name] = members, name, value
+            if hasattr(type(value), "__get__"):
+                self.visit([value, *(getattr(value, inner, None) for inner in ("__func__", "fget", "func"))])
+            elif not name.startswith("_") and not issubclass(cls, Enum):
+                self.value(value)
+                if has_home and not callable(value):
+                    self.overlay.append((cls.__module__, f"{cls.__qualname__}.{name}", value))
+        self.visit(cls.__bases__)
+
+    def _check(self, value: object, where: str) -> None:
+        if self._refuse_generators:
+            refuse_generator(value, where)
