@@ -3,15 +3,20 @@
 The master calls every method from one thread of its own, so a method may block, but never for ever.
 """
 
+import time
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
+from farmcore.errors import FarmWarning
 from farmcore.resources import Shape
 from farmcore.runs.folder import RunFolder
 from farmcore.settings import Settings
 from farmcore.wire.ticket import Ticket
+
+Cause = Literal["", "walltime", "preempted", "memory", "node", "cancelled", "unstartable"]
 
 
 class Unavailable(Exception):
@@ -45,7 +50,7 @@ class JobStatus:
     """A job that is held or can never start is "ended" with cause "unstartable"; the master cancels it."""
     reason: str = ""
     """In the scheduler's words: why it waits, or how it ended."""
-    cause: Literal["", "walltime", "preempted", "memory", "node", "cancelled", "unstartable"] = ""
+    cause: Cause = ""
     exit_code: int | None = None
     seconds_left: float | None = None
     """Of a running job's time limit, where the scheduler tells."""
@@ -66,6 +71,9 @@ class Scheduler(ABC):
     def __init__(self, settings: Settings, folder: RunFolder) -> None:
         self.settings = settings
         self.folder = folder
+        self.warn: Callable[[str], None] = lambda text: warnings.warn(text, FarmWarning, stacklevel=2)
+        """Tells the user of something that does not stop the work. The master puts its own here."""
+        self._next_submit_at = 0.0
 
     @property
     def job_name(self) -> str:
@@ -87,6 +95,14 @@ class Scheduler(ABC):
     def hosts(self) -> Sequence[str]:
         """Hosts on which a job can be started by name, through `Shape.host`."""
         return ()
+
+    def pace(self) -> None:
+        """Call before each submit command, to keep to `submit_interval`. A long wait is left to the master."""
+        wait_s = self._next_submit_at - time.monotonic()
+        if wait_s > 5:
+            raise Unavailable(f"submit_interval allows the next submit in {wait_s:.0f} s")
+        time.sleep(max(0, wait_s))
+        self._next_submit_at = time.monotonic() + self.settings.submit_interval
 
     @abstractmethod
     def submit(self, request: JobRequest) -> list[str]:

@@ -1,6 +1,7 @@
 """Running a scheduler's commands: without a shell or a terminal, and never for ever."""
 
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -68,6 +69,13 @@ def run_command(
             signal_group(process.pid, signal.SIGKILL)
             raise Unavailable(f"{_quote(argv)} gave no answer within {timeout_s:g} s") from None
     return Outcome(argv, process.returncode, out, err)
+
+
+def clock_seconds(text: str) -> float | None:
+    """Seconds in "[[DAYS-]HOURS:]MINUTES:SECONDS", or None for such words as "UNLIMITED"."""
+    if not (match := re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", text.strip())):
+        return None
+    return sum(int(n or 0) * unit for n, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
 
 
 def signal_group(leader: int, number: int) -> None:

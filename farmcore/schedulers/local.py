@@ -8,6 +8,7 @@ from farmcore.resources import Shape
 from farmcore.runs.folder import RunFolder
 from farmcore.schedulers.base import JobRequest
 from farmcore.schedulers.environment import job_environment
+from farmcore.schedulers.files import write_ticket
 from farmcore.schedulers.processes import ProcessScheduler
 from farmcore.settings import Settings
 from farmcore.worker.grant import usable
@@ -50,6 +51,8 @@ class Local(ProcessScheduler):
         workdir = request.settings.workdir
         if workdir and not os.path.isdir(workdir):
             raise SubmitError(f"workdir={workdir!r} is not a folder on this machine")
+        if request.ticket:
+            write_ticket(self.folder, request.ticket)
         ids = []
         for job in range(request.first_job, request.first_job + request.count):
             gpu_ids = self._free_gpus()[: request.shape.gpus]
@@ -57,6 +60,11 @@ class Local(ProcessScheduler):
                 break
             ids.append(self._start_job(request, job, gpu_ids))
         return ids
+
+    def script(self, request: JobRequest) -> str:
+        from farmcore.schedulers.scripts import render_script
+
+        return render_script(self, request, ticket="- --watch-stdin")
 
     def _free_gpus(self) -> tuple[str, ...]:
         self._gpus_of = {key: ids for key, ids in self._gpus_of.items() if not self.children[key].has_ended()}

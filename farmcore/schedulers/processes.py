@@ -13,7 +13,7 @@ from farmcore.errors import SubmitError
 from farmcore.runs.folder import RunFolder
 from farmcore.schedulers.base import JobRequest, JobStatus, Scheduler, Unavailable
 from farmcore.schedulers.commands import signal_group
-from farmcore.schedulers.files import describe_log, log_path
+from farmcore.schedulers.files import describe_log, log_path, ticket_path
 from farmcore.settings import Settings
 
 
@@ -79,11 +79,6 @@ class ProcessScheduler(Scheduler):
             ) from error
         return Child(job, process, outlives_us=bool(request.command))
 
-    def script(self, request: JobRequest) -> str:
-        from farmcore.schedulers.scripts import render_script
-
-        return render_script(self, request, ticket="-")
-
     def status(self, ids: Sequence[str]) -> dict[str, JobStatus]:
         others = self.find_jobs() if set(ids) - self.children.keys() else []
         return {
@@ -120,6 +115,7 @@ class ProcessScheduler(Scheduler):
         return describe_log(log_path(self.folder, self.children[job_id].job))
 
     def close(self) -> None:
+        ticket_path(self.folder).unlink(missing_ok=True)
         self.cancel([job_id for job_id, child in self.children.items() if not child.outlives_us])
 
 

@@ -1,0 +1,103 @@
+"""A job's script: the variables that templates see, each quoted so that no value can become a command."""
+
+import math
+import os
+import re
+import shlex
+import sys
+from collections.abc import Mapping
+
+from farmcore.schedulers.base import JobRequest, Scheduler
+from farmcore.schedulers.templating import render
+
+# Batch shells often lack the `module` function that an interactive one has.
+_FIND_MODULE = """\
+for file in "$MODULESHOME/init/bash" /etc/profile.d/{*lmod,*modules}.sh; do
+    type module >/dev/null 2>&1 || [ ! -r "$file" ] || . "$file"
+done
+"""
+
+# Unlike `set -e`, this minds only the user's own lines, not those in a file or function that they call.
+# The lines get no standard input, where a worker's ticket may be waiting.
+_SETUP = """\
+hpcfarm_depth=${#BASH_SOURCE[@]}
+trap 'hpcfarm_status=$?; [ ${#BASH_SOURCE[@]} -gt $hpcfarm_depth ] || {
+    echo "hpcfarm: setup failed with status $hpcfarm_status at: $BASH_COMMAND" >&2; exit $hpcfarm_status; }' ERR
+{ :
+%s
+} </dev/null
+trap - ERR"""
+
+
+def quote(word: str | os.PathLike[str]) -> str:
+    """One word for bash, on one line: some schedulers read directives anywhere in a script."""
+    word = os.fspath(word)
+    if word.isprintable():
+        return shlex.quote(word)
+    return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
+
+
+def render_script(
+    scheduler: Scheduler, request: JobRequest, *, ticket: str, job: str = "", **more: object
+) -> str:
+    """`ticket` and `job` are shell text for the worker's arguments; `more` adds or replaces variables."""
+    settings = request.settings
+    job = job or str(request.first_job)
+    python = quote(settings.python or sys.executable)
+    command = " ".join(map(quote, request.command)) or f"{python} -m farmcore.worker {ticket} --job {job}"
+    variables = {
+        **_resources(request),
+        "scheduler": scheduler.name,
+        "name": scheduler.job_name,
+        "job": job,
+        "prefix": "#",
+        "directives": (),
+        "logs": quote(scheduler.folder.logs),
+        "log": "",
+        "unset": (),
+        "exports": {},
+        "workdir": quote(os.path.abspath(settings.workdir or ".")),
+        "workdir_is_set": bool(settings.workdir),
+        "python": python,
+        "setup": _setup(settings.setup),
+        "worker": f"exec {command}",
+        **more,
+    }
+    script = render(settings.template, scheduler.name, variables)
+    if command not in script:
+        raise ValueError(
+            f"Template {settings.template or scheduler.name!r} starts no worker. Put {{{{ worker }}}} on "
+            f'its last line, or build on a built-in template with {{% extends "job" %}}'
+        )
+    return script
+
+
+def quoted_exports(variables: Mapping[str, str]) -> dict[str, str]:
+    return {name: quote(value) for name, value in variables.items()}
+
+
+def _resources(request: JobRequest) -> dict[str, object]:
+    shape = request.shape
+    if not re.fullmatch(r"[\w.-]*", shape.gpu_model):
+        raise ValueError(f"gpu_model={shape.gpu_model!r} must be one name: letters, digits and _ . -")
+    memory_mb = math.ceil(shape.memory_bytes / 2**20)
+    seconds = math.ceil(shape.walltime_s)
+    return {
+        "cores": shape.cores,
+        "memory_mb": memory_mb,
+        "core_memory_mb": math.ceil(memory_mb / (shape.cores or 1)),
+        "memory_scope": request.settings.memory_scope or "job",
+        "gpus": shape.gpus,
+        "gpu_model": shape.gpu_model,
+        "walltime": f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}" if seconds else "",
+        "walltime_s": seconds,
+        "queue": shape.queue,
+        "account": shape.account,
+    }
+
+
+def _setup(lines: tuple[str, ...]) -> str:
+    text = "\n".join(lines)
+    if not text.strip():
+        return ""
+    return (_FIND_MODULE if re.search(r"\b(module|ml)\b", text) else "") + _SETUP % text

@@ -1,0 +1,200 @@
+"""Slurm: sbatch, squeue, sacct and scancel."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar
+
+from farmcore.runs.folder import RunFolder
+from farmcore.schedulers.base import Cause, JobRequest, JobStatus, Unavailable
+from farmcore.schedulers.batch import BatchScheduler
+from farmcore.schedulers.commands import Outcome, clock_seconds, run_command
+from farmcore.schedulers.partitions import Node, fit, parse_nodes
+from farmcore.settings import Settings
+
+_ENDED: dict[str, Cause] = {
+    "COMPLETED": "",
+    "FAILED": "",
+    "CANCELLED": "cancelled",
+    "TIMEOUT": "walltime",
+    "DEADLINE": "walltime",
+    "OUT_OF_MEMORY": "memory",
+    "NODE_FAIL": "node",
+    "BOOT_FAIL": "node",
+    "PREEMPTED": "preempted",
+}
+_NEVER_STARTS = re.compile(
+    r"Partition(Config|TimeLimit)|JobHeld|held|DependencyNeverSatisfied|BadConstraints|Invalid(Account|QOS)"
+    r"|NotAllowed|Max\w*Per(Job|Node)|QOSMin|MaxMemPerLimit"
+)
+
+# sbatch lets these variables beat a script's directives, so each is dropped when the script has its option.
+_VARIABLES = {
+    "-t|--time": "TIMELIMIT",
+    "-p": "PARTITION",
+    "-A": "ACCOUNT",
+    "-q": "QOS",
+    "-C": "CONSTRAINT",
+    "-o|--output": "OUTPUT|ERROR",
+    "--mem|--mem-per-[cg]pu": "MEM_PER_.*",
+    "-G|--gres|--gpus.*": "GRES|GPUS.*",
+    "--no-requeue": "REQUEUE",
+}
+
+
+class Slurm(BatchScheduler):
+    name = "slurm"
+    prefix = "#SBATCH"
+    index = "SLURM_ARRAY_TASK_ID"
+    forwards_environment = True
+    cancel_command = ("scancel",)
+    replaceable: ClassVar = {
+        "cores": r"-c|--cpus-per-(task|gpu)",
+        "memory_mb": r"--mem(-per-[cg]pu)?[= ]",
+        "gpus": r"-G|--gpus|--gres[= ](\S*,)?gpu",
+        "walltime": r"-t|--time[= ]",
+        "queue": r"-p|--partition",
+        "account": r"-A|--account",
+        "output": r"-o|--output",
+        "no_requeue": r"--requeue",
+    }
+    reserved = r"-J|--job-name|-a|--array"
+    job_id = r"^(?:.*Submitted batch job |\s*)(\d+)(?:;\S+| on cluster \S+)?\s*$"
+    temporary = (
+        r"Unable to contact slurm controller|Socket timed out|Zero Bytes were transmitted|try again"
+        r"|temporarily (unable|unavailable)|queue full|standby mode|Connection (refused|reset|timed out)"
+        r"|Communication connection failure|Unexpected message received|Transport endpoint|backoff"
+    )
+    job_limit = r"MaxSubmitJob|GrpSubmitJob"
+    array_limit = r"Invalid job array specification"
+    already_gone = r"Invalid job id|already completing or completed"
+
+    def __init__(self, settings: Settings, folder: RunFolder) -> None:
+        super().__init__(settings, folder)
+        self._nodes: list[Node] | None = None
+        self._cluster_of: dict[str, str] = {}
+        self._clusters_file = folder.path / "slurm-clusters"
+        self._warned: set[str] = set()
+
+    def submit(self, request: JobRequest) -> list[str]:
+        return super().submit(self._fitted(request))
+
+    def _fitted(self, request: JobRequest) -> JobRequest:
+        shape = request.shape
+        if not any(shape[:4]) or re.search(
+            r"(^|\s)(-[pM]|--partition|--clusters?)", " ".join(shape.directives)
+        ):
+            return request
+        if self._nodes is None:
+            outcome = self._run(["sinfo", "--all", "--exact", "--noheader", "--format=%P|%l|%c|%m|%G"])
+            if self.is_temporary(outcome):
+                raise Unavailable(str(outcome))
+            self._nodes = parse_nodes(outcome.out)
+        queue = shape.queue or os.environ.get("SBATCH_PARTITION", "")
+        fitted, note = fit(shape, request.least, queue, self._nodes)
+        if note and note not in self._warned:
+            self._warned.add(note)
+            self.warn(note)
+        return replace(request, shape=fitted)
+
+    def run_submit(self, request: JobRequest, name: str, script: Path) -> Outcome:
+        array = [f"--array=1-{request.count}"] if request.count > 1 else []
+        argv = ["sbatch", "--parsable", f"--job-name={name}", *array, str(script)]
+        outcome = run_command(argv, env=self._submit_environment(script.read_text(errors="replace")))
+        for job_id, cluster in re.findall(r"(\d+)(?:;| on cluster )(\S+)\s*$", outcome.out, re.MULTILINE):
+            self._cluster_of[job_id] = cluster
+            self.folder.write(self._clusters_file.name, " ".join(set(self._cluster_of.values())).encode())
+        return outcome
+
+    def _submit_environment(self, script: str) -> dict[str, str]:
+        lines = " ".join(re.findall(r"^#SBATCH(.*)", script, re.MULTILINE))
+        options = re.findall(r"\s(--[\w-]+|-\w)", lines)
+        beaten = [option[2:].upper().replace("-", "_") for option in options if option.startswith("--")]
+        beaten += [name for key, name in _VARIABLES.items() if any(re.fullmatch(key, o) for o in options)]
+        pattern = re.compile(f"SBATCH_({'|'.join(beaten)})")
+        return {name: value for name, value in self.environment().items() if not pattern.fullmatch(name)}
+
+    def is_job_limit(self, outcome: Outcome, count: int) -> bool:
+        """A violated policy that Slurm does not name is taken for a limit, unless not one job gets in."""
+        unnamed = "violates accounting/QOS policy" in outcome.text and not re.search(
+            r"Max|Min|Grp", outcome.text
+        )
+        return super().is_job_limit(outcome, count) or (unnamed and (count > 1 or self.has_live_jobs()))
+
+    def element(self, array_id: str, index: int) -> str:
+        return f"{array_id}_{index}"
+
+    def whole(self, job_id: str) -> str:
+        return job_id.partition("_")[0]
+
+    def listing(self, wholes: Sequence[str]) -> dict[str, JobStatus]:
+        found = {}
+        fields = "--Format=JobArrayID:|,State:|,TimeLeft:|,exit_code:|,Reason:|"
+        for cluster, ids in self._by_cluster(wholes).items():
+            # squeue fails for one unknown id but not for two, so the first is given twice.
+            jobs = f"--jobs={','.join([ids[0], *ids])}"
+            output = self._run([*_SQUEUE, *cluster, "--states=all", jobs, fields]).checked()
+            for job_id, state, left, code, reason in re.findall(
+                r"^(\d+\S*?)" + r"\|(.*?)" * 4 + r"\|", output, re.MULTILINE
+            ):
+                found[job_id] = _status(state, reason, clock_seconds(left), int(code) >> 8, int(code) & 127)
+        return found
+
+    def history(self, wholes: Sequence[str]) -> dict[str, JobStatus]:
+        found = {}
+        for cluster, ids in self._by_cluster(wholes).items():
+            argv = ["sacct", "-nPX", *cluster, f"--jobs={','.join(ids)}", "--format=JobID,State,ExitCode"]
+            output = run_command(argv, env=self.environment(), timeout_s=15).checked()
+            for job_id, state, code, signal in re.findall(
+                r"^(\S+)\|(\w+).*\|(\d+):(\d+)$", output, re.MULTILINE
+            ):
+                if state in _ENDED:  # the accounting lags, so its live states mean nothing
+                    found[job_id] = _status(state, "", None, int(code), int(signal))
+        return found
+
+    def named(self, name: str) -> list[str]:
+        clusters = self._clusters_file.read_text().split() if self._clusters_file.exists() else []
+        found = []
+        for cluster in ["", *clusters]:
+            argv = [*_SQUEUE, *_on(cluster), f"--user={os.getuid()}", f"--name={name}", "--format=%i"]
+            ids = re.findall(r"^\d\S*", self._run(argv).checked(), re.MULTILINE)
+            self._cluster_of |= {self.whole(job_id): cluster for job_id in ids if cluster}
+            found += ids
+        return list(dict.fromkeys(found))
+
+    def cancel_argvs(self, ids: Sequence[str]) -> list[list[str]]:
+        return [["scancel", *cluster, *some] for cluster, some in self._by_cluster(ids).items()]
+
+    def _by_cluster(self, ids: Sequence[str]) -> dict[tuple[str, ...], list[str]]:
+        """A job id means something only on the cluster that gave it."""
+        groups = defaultdict(list)
+        for job_id in ids:
+            groups[_on(self._cluster_of.get(self.whole(job_id), ""))].append(job_id)
+        return groups
+
+    def _run(self, argv: Sequence[str]) -> Outcome:
+        return run_command(argv, env=self.environment())
+
+
+_SQUEUE = ("squeue", "--all", "--noheader", "--array")
+
+
+def _on(cluster: str) -> tuple[str, ...]:
+    return (f"--clusters={cluster}",) if cluster else ()
+
+
+def _status(state: str, reason: str, seconds_left: float | None, code: int, signal: int) -> JobStatus:
+    reason = "" if reason == "None" else reason
+    if state in _ENDED:
+        words = f"{state} ({reason})" if reason else state
+        return JobStatus("ended", words, _ENDED[state], 128 + signal if signal else code)
+    if state in ("SUSPENDED", "STOPPED"):
+        return JobStatus("suspended", state)
+    if state in ("RUNNING", "RESIZING", "SIGNALING", "COMPLETING", "STAGE_OUT"):
+        return JobStatus("running", seconds_left=seconds_left)
+    if _NEVER_STARTS.search(reason):
+        return JobStatus("ended", reason, "unstartable")
+    return JobStatus("pending", reason if state == "PENDING" else state)
