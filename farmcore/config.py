@@ -75,7 +75,7 @@ def read_config(check_settings: Check, check_limits: Check) -> Config:
     """Read every file. The two checks parse a table's values, or raise."""
     config = Config()
     for path in reversed(config_files()):
-        document = _read(path)
+        document = read_document(path)
         profiles, limits = document.pop("profiles", {}), document.pop("limits", {})
         for name, table in _checked(profiles, dict, f"{path}, [profiles]").items():
             table = _checked(table, check_settings, f"{path}, [profiles.{name}]")
@@ -88,7 +88,7 @@ def read_config(check_settings: Check, check_limits: Check) -> Config:
     return config
 
 
-def _read(path: Path) -> Table:
+def read_document(path: Path) -> Table:
     try:
         text = path.read_text("utf-8-sig")
         document = tomllib.loads(text)

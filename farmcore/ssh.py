@@ -3,12 +3,14 @@
 import contextlib
 import os
 import re
-import select
+import selectors
 import shlex
+import signal
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from typing import IO, cast
 
 from farmcore import __version__
@@ -91,9 +93,13 @@ class RemoteModule:
     `StartupError` for whatever is wrong on the host. Close it, or use it in `with`.
     """
 
-    def __init__(self, settings: Settings, module: str, *arguments: str) -> None:
+    def __init__(
+        self, settings: Settings, module: str, *arguments: str, give_up: Callable[[], bool] = bool
+    ) -> None:
         assert settings.via
         self.via = settings.via
+        self._give_up = give_up
+        self._started_at, self._timeout_s = time.monotonic(), settings.start_timeout
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         # Ctrl-C reaches the whole process group, just when the link is needed to cancel the jobs.
         # A session of its own would cut ssh off from the terminal, where it asks for passwords.
@@ -110,33 +116,32 @@ class RemoteModule:
         try:
             with contextlib.suppress(BrokenPipeError):
                 self.stdin.write(_script(settings, module, arguments).encode() + b"\0")
-            self.host = self._await_mark(settings.start_timeout)
+            while _MARK not in (line := self.read_line()):
+                pass
+            self.host = line.partition(_MARK)[2].decode()
             """The machine's own name: an alias may lead to several."""
         except BaseException:
             self.close()
             raise
 
-    def _await_mark(self, timeout_s: float) -> str:
-        """Read a byte at a time, so that nothing after the mark is taken."""
-        deadline = time.monotonic() + timeout_s
-        poller = select.poll()
-        poller.register(self.stdout, select.POLLIN)
+    def read_line(self) -> bytes:
+        """A line of the start, within `start_timeout`. It reads no byte beyond the line."""
         line = bytearray()
-        while (left_s := deadline - time.monotonic()) > 0:
-            if not poller.poll(min(left_s, 60) * 1000):
-                continue
-            if not (byte := self.stdout.read(1)):
-                raise self.failure()
-            if byte != b"\n":
-                line += byte
-            elif _MARK in line:
-                return line.partition(_MARK)[2].decode()
-            else:
-                line.clear()
-        raise StartupError(
-            f"hpcfarm did not start on {self.via} within {format_time(timeout_s)}. Check that the login and "
-            f"`setup` wait for no input, or raise start_timeout.\n{self.error_tail()}".rstrip()
-        )
+        with selectors.DefaultSelector() as selector:
+            selector.register(self.stdout, selectors.EVENT_READ)
+            while not line.endswith(b"\n"):
+                if self._give_up():
+                    raise Unreachable(f"Gave up waiting for {self.via}.")
+                if time.monotonic() - self._started_at > self._timeout_s:
+                    raise StartupError(
+                        f"hpcfarm did not start on {self.via} within {format_time(self._timeout_s)}. Check that "
+                        f"the login and `setup` wait for no input, or raise start_timeout.\n{self.error_tail()}"
+                    )
+                if selector.select(0.2):
+                    if not (byte := self.stdout.read(1)):
+                        raise self.failure()
+                    line += byte
+        return bytes(line[:-1])
 
     def error_tail(self) -> str:
         """The end of what ssh and the remote side wrote to standard error."""
@@ -160,6 +165,10 @@ class RemoteModule:
         return StartupError(f"hpcfarm failed on {self.via} (exit status {status}):\n{said}")
 
     def close(self) -> None:
+        # ssh has been told to ignore the usual signals. On this one too it restores the terminal's echo.
+        self.process.send_signal(signal.SIGALRM)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(1)
         self.process.kill()
         self.process.wait()
         for file in (self.stdin, self.stdout, self._errors):
