@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 from farmcore.runs.fingerprint import Fingerprint
 from farmcore.runs.fingerprint import fingerprint as digest
 
-
 SCRIPT = """
 import abc, collections, dataclasses, enum, functools, json, logging, pathlib, re, threading, typing
 from os import environ
