@@ -134,8 +134,9 @@ class RemoteModule:
                     raise Unreachable(f"Gave up waiting for {self.via}.")
                 if time.monotonic() - self._started_at > self._timeout_s:
                     raise StartupError(
-                        f"hpcfarm did not start on {self.via} within {format_time(self._timeout_s)}. Check that "
-                        f"the login and `setup` wait for no input, or raise start_timeout.\n{self.error_tail()}"
+                        f"hpcfarm did not start on {self.via} within {format_time(self._timeout_s)}. "
+                        "Check that the login and `setup` wait for no input, or raise start_timeout.\n"
+                        + self.error_tail()
                     )
                 if selector.select(0.2):
                     if not (byte := self.stdout.read(1)):

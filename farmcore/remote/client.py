@@ -9,6 +9,7 @@ import subprocess
 import threading
 import time
 from contextlib import suppress
+from dataclasses import replace
 
 import msgspec
 
@@ -21,8 +22,9 @@ from farmcore.ssh import LoginRefused, RemoteModule, Unreachable, ssh_argv
 from farmcore.units import format_time
 from farmcore.wire.messages import Deliver, Ended, Message, Note, Parts, Quit, Ready
 
-_MOST_PAUSE_S = 60.0
-_MOST_WRONG_HOSTS = 20
+_FIRST_PAUSE_S, _MOST_PAUSE_S = 0.5, 60.0
+_MOST_LOGINS = 20
+"""That succeed, but lead to no master."""
 _QUIT_PATIENCE_S = 20.0
 """How long a front end that wants to leave goes on trying to reach its master."""
 
@@ -53,7 +55,7 @@ class Client:
 
     def _run(self) -> None:
         try:
-            remote = self._open()
+            remote = self._open(self._settings)
             while not (ended := self._carry(remote)):
                 remote = self._reopen()
         except Exception as error:
@@ -76,8 +78,8 @@ class Client:
         patience_s = _QUIT_PATIENCE_S if self._request.place else 0
         return self._quit_at is not None and time.monotonic() - self._quit_at >= patience_s
 
-    def _open(self) -> RemoteModule:
-        remote = RemoteModule(self._settings, GATE, give_up=self._has_given_up)
+    def _open(self, settings: Settings) -> RemoteModule:
+        remote = RemoteModule(settings, GATE, give_up=self._has_given_up)
         try:
             with suppress(BrokenPipeError):
                 remote.stdin.write(to_line(self._request))
@@ -91,13 +93,15 @@ class Client:
         if answer.outcome == "failed":
             raise StartupError(f"On {host}: {answer.text}")
         if answer.outcome == "gone":
-            raise StartupError(
-                f"It has ended: the link was down for longer than reattach_within "
-                f"({format_time(self._settings.reattach_within)}), or it was killed there.\n{answer.text}".strip()
-            )
+            limit = format_time(self._settings.reattach_within)
+            text = f"It was killed, or the link was down for longer than reattach_within ({limit})."
+            raise _Gone(f"{text}\n{answer.text}".strip())
         if answer.outcome == "elsewhere":
             self._request = msgspec.structs.replace(self._request, may_hop=False)
-            raise _WrongHost(f"{self._settings.via} leads to {host} now, and from there no login works.")
+            raise StartupError(
+                f"{self._settings.via} now leads to {host}, which cannot log in to the master's host. "
+                "Next time, name one login node in via."
+            )
         self._request = msgspec.structs.replace(self._request, place=answer.place)
 
     def _carry(self, remote: RemoteModule) -> Ended | None:
@@ -142,25 +146,22 @@ class Client:
 
     def _reopen(self) -> RemoteModule:
         limit_s = self._settings.reattach_within
-        pause_s, n_wrong_hosts, has_warned = 0.5, 0, False
+        # A prompt for a password waits as long as the results do.
+        patient = replace(self._settings, start_timeout=max(limit_s, self._settings.start_timeout))
+        pause_s, n_logins = _FIRST_PAUSE_S, 0
         while True:
             try:
-                return self._open()
+                return self._open(patient)
             except LoginRefused as error:
                 self._await_shared_connection(error)
-            except (Unreachable, _WrongHost) as error:
-                n_wrong_hosts += isinstance(error, _WrongHost)
-                if (
-                    self._has_given_up()
-                    or self._session.silent_s > limit_s
-                    or n_wrong_hosts >= _MOST_WRONG_HOSTS
-                ):
+            except StartupError as error:
+                n_logins += not isinstance(error, Unreachable)
+                if self._has_given_up() or self._session.silent_s > limit_s or n_logins >= _MOST_LOGINS:
                     raise
-                if not has_warned:
-                    has_warned = True
-                    self._warn(f"{error} Running calls go on, and results wait for {format_time(limit_s)}.")
-            self._quitting.wait(pause_s)
-            time.sleep(2 if self._quit_at else 0)
+                if pause_s == _FIRST_PAUSE_S:
+                    self._warn(f"{error}\nTrying again. Results wait for {format_time(limit_s)}.")
+            if self._quitting.wait(pause_s):
+                time.sleep(2)
             pause_s = min(2 * pause_s, _MOST_PAUSE_S)
 
     def _await_shared_connection(self, refusal: LoginRefused) -> None:
@@ -182,5 +183,5 @@ class Client:
         self._deliver(Note(Event(kind="warning", text=text, time=time.time())), b"")
 
 
-class _WrongHost(StartupError):
-    pass
+class _Gone(Exception):
+    """The login works, but no master waits there."""
