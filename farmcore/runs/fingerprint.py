@@ -201,7 +201,7 @@ class Fingerprint:
 def _ingredients(value: Any) -> Iterable[Any]:
     """What an object is made of, apart from its type."""
     if isinstance(value, _OPAQUE) or _is_shared_generator(value):
-        return [getattr(value, "__name__", None)]
+        return []
     if isinstance(value, enum.Enum):
         return value.name, value.value
     if isinstance(value, types.CellType):
@@ -222,9 +222,9 @@ def _ingredients(value: Any) -> Iterable[Any]:
 
 
 def _is_shared_generator(value: Any) -> bool:
-    """`from random import gauss` gives a method of a generator that each process seeds anew."""
-    return isinstance(value, types.MethodType | types.BuiltinMethodType) and any(
-        find_named(module, value.__name__) is value for module in ("random", "numpy.random")
+    """Each process seeds these anew. `from random import gauss` reaches one, as do SciPy's distributions."""
+    return value is find_named("random", "random.__self__") or value is find_named(
+        "numpy.random", "random.__self__"
     )
 
 

@@ -86,7 +86,7 @@ def test_a_faulty_run_shows_its_errors_and_users_text_stays_text(tmp_path):
 
 
 def test_a_thousand_workers_and_a_billion_calls_make_a_small_page(tmp_path):
-    page = report(large_run(1000, 400_000, chunks=8).save(tmp_path))
+    page = report(large_run(1000, 10**6, chunks=8).save(tmp_path))
     facts = in_browser(page)
     assert page.stat().st_size < 1.5e6
     assert (len(facts["charts"]), facts["jobs"], facts["overflow"]) == (4, 1000, 0)
