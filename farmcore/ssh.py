@@ -16,6 +16,7 @@ from typing import IO, cast
 from farmcore import __version__
 from farmcore.errors import StartupError
 from farmcore.settings import Settings
+from farmcore.setup_lines import guarded_setup
 from farmcore.units import format_time
 
 _OPTIONS = (
@@ -36,14 +37,10 @@ _NETWORK = re.compile(
 # A login shell is the one that knows `module`.
 _READ_SCRIPT = """exec bash -lc 'IFS= read -r -d "" hpcfarm_script && eval "$hpcfarm_script"'"""
 
-# Only a failure of one of the user's own lines counts, not one inside a file that they source.
 _SCRIPT = """\
-trap 'hpcfarm_status=$?; [ ${{#BASH_SOURCE[@]}} -gt 0 ] ||
-    {{ echo "setup failed with status $hpcfarm_status at: $BASH_COMMAND" >&2; exit 1; }}' ERR
 {{ :
 {setup}
-}} </dev/null >&2
-trap - ERR
+}} >&2
 command -v {python} >/dev/null || {{ echo There is no {python} there. {remedy} >&2; exit 1; }}
 exec {python} -c {arguments}
 """
@@ -200,7 +197,7 @@ def _script(settings: Settings, module: str, arguments: tuple[str, ...]) -> str:
     python = settings.python or "python3"
     home = "~/" if python.startswith("~/") else ""
     return _SCRIPT.format(
-        setup="\n".join(settings.setup),
+        setup=guarded_setup(settings.setup),
         python=home + shlex.quote(python.removeprefix(home)),
         remedy=_REMEDY,
         arguments=shlex.join([_BOOT, module, *arguments]),

@@ -18,6 +18,8 @@ from farmcore.units import parse_seconds
 _LINES_AHEAD = 50_000
 _VALUE = f"${{{LINE_VARIABLE}}}"
 _QUOTED = {"(": f'"{_VALUE}"', "`": f'"{_VALUE}"', '"': _VALUE, "'": f"'\"{_VALUE}\"'"}
+_OPENERS = {"'": (), '"': ("$(", "`")}
+"""What starts a new place inside quotes."""
 
 
 @click.command()
@@ -73,15 +75,14 @@ def fill_in(shell_command: str) -> str:
     """Put a variable for each {}, quoted to suit its place. The line itself is never part of the script."""
     if "{}" not in shell_command and LINE_VARIABLE not in shell_command:
         return f"{shell_command.rstrip()} {_QUOTED['(']}"
-    script, inside = "", ["("]
-    for token in re.findall(r"\{\}|\$\(|\\(?!')[\s\S]|[\s\S]", shell_command):
-        escaped = token == "'" and script.endswith("\\") and inside[-1] != "'"
-        script += _QUOTED[inside[-1]] if token == "{}" else token
-        if escaped:
-            continue
-        if token == inside[-1].replace("(", ")") and len(inside) > 1:
+    script, inside, is_escaped = "", ["("], False
+    for token in re.findall(r"\{\}|\$\(|.", shell_command, re.DOTALL):
+        script += _QUOTED[inside[-1]] if token == "{}" and not is_escaped else token
+        if is_escaped or (token == "\\" and inside[-1] != "'"):
+            is_escaped = not is_escaped
+        elif token == inside[-1].replace("(", ")") and len(inside) > 1:
             inside.pop()
-        elif token in {"'": (), '"': ("$(", "`")}.get(inside[-1], ("$(", *_QUOTED)):
+        elif token in _OPENERS.get(inside[-1], ("$(", *_QUOTED)):
             inside.append(token[-1])
     return script
 

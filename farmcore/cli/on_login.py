@@ -1,4 +1,4 @@
-"""What commands want to know of the host that submits: this one, or the `via` host, which runs this module."""
+"""Questions for the host that submits: this one, or the `via` host, which runs this module to answer."""
 
 import sys
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The calls that `map` and `doctor` send. Slots import this module, so it needs the standard library alone."""
+"""The calls that `map` and `doctor` send. Slots import this, so it uses only the standard library."""
 
 import os
 import platform

@@ -139,7 +139,7 @@ class Session:
         unread, messages = self._unread, []
         while len(unread) >= _BODY_AT:
             (size,) = _SIZE.unpack_from(unread)
-            if size > PIECE and len(unread) > len(self._farewell):
+            if size > PIECE:
                 raise ValueError("something else than hpcfarm wrote into the SSH connection")
             if len(unread) < _BODY_AT + size:
                 break
