@@ -5,6 +5,7 @@ from pkgutil import resolve_name as import_object
 from farmcore.runs.folder import RunFolder
 from farmcore.schedulers.base import JobRequest, JobStatus, Scheduler, Unavailable
 from farmcore.schedulers.detect import detect
+from farmcore.schedulers.hooks import with_hooks
 from farmcore.settings import Settings
 
 __all__ = ["JobRequest", "JobStatus", "Scheduler", "Unavailable", "create_scheduler", "names", "resolve_name"]
@@ -20,6 +21,7 @@ _BUILT_IN = {
     "ssh": "SshPool",
     "mpi": "Mpi",
     "script": "Script",
+    "manual": "Manual",
 }
 
 
@@ -49,6 +51,8 @@ def create_scheduler(settings: Settings, folder: RunFolder) -> Scheduler:
     kind = import_object(home)
     if not (isinstance(kind, type) and issubclass(kind, Scheduler)):
         raise TypeError(f"scheduler={name!r} names {home}, which is not a subclass of {__name__}.Scheduler")
+    if settings.before_submit or settings.after_submit or settings.before_cancel or settings.after_cancel:
+        kind = with_hooks(kind)
     return kind(settings, folder)
 
 

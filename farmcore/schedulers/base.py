@@ -97,7 +97,7 @@ class Scheduler(ABC):
         return ()
 
     def pace(self) -> None:
-        """Call before each submit command, to keep to `submit_interval`. A long wait is left to the master."""
+        """Call before each submit command, to keep to `submit_interval`. Long waits are the master's."""
         wait_s = self._next_submit_at - time.monotonic()
         if wait_s > 5:
             raise Unavailable(f"submit_interval allows the next submit in {wait_s:.0f} s")

@@ -83,6 +83,7 @@ class BatchScheduler(DirectiveScheduler):
         super().__init__(settings, folder)
         self._jobs: dict[str, _Job] = {}
         self._strays_possible = False
+        self._history_after = 0.0
         self._stuck: set[str] = set()
 
     @abstractmethod
@@ -105,9 +106,25 @@ class BatchScheduler(DirectiveScheduler):
     def named(self, name: str) -> list[str]:
         """The user's live jobs of this name. Raises `Unavailable`."""
 
+    def single(self, new_id: str) -> str:
+        """The id of a job that is in no array, from what `job_id` found."""
+        return new_id
+
     def history(self, wholes: Sequence[str]) -> dict[str, JobStatus]:
         """How the jobs of these arrays ended, as far as the accounting knows."""
         return {}
+
+    def run(
+        self,
+        argv: Sequence[str],
+        *,
+        stdin: str = "",
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+        timeout_s: float | None = None,
+    ) -> Outcome:
+        """Run one of the scheduler's commands. Raises `Unavailable` if it hangs."""
+        return run_command(argv, stdin=stdin, env=env or self.environment(), cwd=cwd, timeout_s=timeout_s)
 
     def submit(self, request: JobRequest) -> list[str]:
         if request.ticket:
@@ -179,7 +196,7 @@ class BatchScheduler(DirectiveScheduler):
         ids = []
         for offset in range(request.count):
             index = self.first_index + offset
-            ids.append(self.element(new_id, index) if request.count > 1 else new_id)
+            ids.append(self.element(new_id, index) if request.count > 1 else self.single(new_id))
             output = self.folder.logs / (self.output_name(request) + f"-{index}" * (request.count > 1))
             self._jobs[ids[-1]] = _Job(request.first_job + offset, output, time.monotonic())
         return ids
@@ -189,14 +206,20 @@ class BatchScheduler(DirectiveScheduler):
         result = {job_id: job.seen for job_id, job in jobs.items() if job and job.seen and job.has_ended}
         asked = [job_id for job_id in ids if job_id not in result]
         listed = self.listing(self._wholes(asked)) if asked else {}
-        past: Mapping[str, JobStatus] = {}
-        if missing := [job_id for job_id in asked if job_id not in listed]:
-            with suppress(Unavailable):
-                past = self.history(self._wholes(missing))
+        past = self._recall([job_id for job_id in asked if job_id not in listed])
         for job_id in asked:
             if status := self._judge(job_id, listed.get(job_id) or past.get(job_id)):
                 result[job_id] = status
         return result
+
+    def _recall(self, ids: Sequence[str]) -> dict[str, JobStatus]:
+        """Accounting only adds detail, so one that is off or slow is left alone for a while."""
+        if ids and time.monotonic() >= self._history_after:
+            try:
+                return self.history(self._wholes(ids))
+            except Unavailable:
+                self._history_after = time.monotonic() + 600
+        return {}
 
     def _judge(self, job_id: str, status: JobStatus | None) -> JobStatus | None:
         job = self._jobs.get(job_id)
@@ -252,11 +275,12 @@ class BatchScheduler(DirectiveScheduler):
 
     def _cancel_batch(self, ids: Sequence[str]) -> None:
         for argv in self.cancel_argvs(ids):
-            outcome = run_command(argv, env=self.environment())
-            if outcome.code and (
-                self.is_temporary(outcome) or not re.search(self.already_gone, outcome.text)
-            ):
+            if self.cancel_failed(outcome := self.run(argv), ids):
                 raise Unavailable(str(outcome))
+
+    def cancel_failed(self, outcome: Outcome, ids: Sequence[str]) -> bool:
+        harmless = re.search(self.already_gone, outcome.text) and not self.is_temporary(outcome)
+        return bool(outcome.code) and not harmless
 
     def _cancel_strays(self) -> None:
         strays = list(self._stuck)

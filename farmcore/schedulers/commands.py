@@ -44,7 +44,7 @@ def run_command(
     cwd: Path | None = None,
     timeout_s: float | None = None,
 ) -> Outcome:
-    """Raises `Unavailable` if the command hangs. One that cannot be started gives status 127, as in a shell."""
+    """Raises `Unavailable` if the command hangs. One that cannot be started gives status 127."""
     timeout_s = timeout_s or TIMEOUT_S
     try:
         # Its own session keeps the user's Ctrl-C from cutting a submit or a cancel short.

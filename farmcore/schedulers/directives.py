@@ -71,7 +71,7 @@ class DirectiveScheduler(Scheduler):
         return f"scheduler-{request.first_job}"
 
     def directives(self, shape: Shape) -> list[str]:
-        """The user's directives without their prefix. Raises `ValueError` if the shape cannot be asked for."""
+        """The user's directives without their prefix. Raises `ValueError` for what cannot be asked."""
         for name in self.unsupported:
             if value := getattr(shape, name):
                 raise ValueError(

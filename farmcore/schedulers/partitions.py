@@ -24,7 +24,7 @@ class Node(NamedTuple):
 
     def trim(self, shape: Shape) -> Shape:
         cores, memory, gpus, walltime = map(min, (getattr(shape, name) for name in _SIZES), self.most)
-        return shape._replace(cores=cores, memory_bytes=memory, gpus=gpus, walltime_s=walltime)
+        return shape._replace(cores=int(cores), memory_bytes=int(memory), gpus=int(gpus), walltime_s=walltime)
 
 
 def parse_nodes(sinfo: str) -> list[Node]:

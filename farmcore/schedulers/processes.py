@@ -31,6 +31,13 @@ class Child:
             self.process.stdin.close()
         return self.process.returncode is not None
 
+    def status(self) -> JobStatus:
+        if not self.has_ended():
+            return JobStatus("running")
+        if (code := self.process.returncode) < 0:
+            return JobStatus("ended", f"signal {-code} ({signal.strsignal(-code)})", exit_code=128 - code)
+        return JobStatus("ended", f"exit status {code}", exit_code=code)
+
     def tell(self, data: bytes) -> None:
         """Write to its standard input. If it has already ended, its status will say why."""
         assert self.process.stdin
@@ -82,7 +89,7 @@ class ProcessScheduler(Scheduler):
     def status(self, ids: Sequence[str]) -> dict[str, JobStatus]:
         others = self.find_jobs() if set(ids) - self.children.keys() else []
         return {
-            job_id: _status_of(self.children[job_id])
+            job_id: self.children[job_id].status()
             if job_id in self.children
             else JobStatus("running" if job_id in others else "ended")
             for job_id in ids
@@ -123,12 +130,3 @@ def wait_until(condition: Callable[[], bool], timeout_s: float) -> None:
     start = time.monotonic()
     while not condition() and (waited := time.monotonic() - start) < timeout_s:
         time.sleep(0.001 + waited / 10)
-
-
-def _status_of(child: Child) -> JobStatus:
-    if not child.has_ended():
-        return JobStatus("running")
-    code = child.process.returncode
-    if code < 0:
-        return JobStatus("ended", f"signal {-code} ({signal.strsignal(-code)})", exit_code=128 - code)
-    return JobStatus("ended", f"exit status {code}", exit_code=code)

@@ -22,7 +22,8 @@ done
 _SETUP = """\
 hpcfarm_depth=${#BASH_SOURCE[@]}
 trap 'hpcfarm_status=$?; [ ${#BASH_SOURCE[@]} -gt $hpcfarm_depth ] || {
-    echo "hpcfarm: setup failed with status $hpcfarm_status at: $BASH_COMMAND" >&2; exit $hpcfarm_status; }' ERR
+    echo "hpcfarm: setup failed with status $hpcfarm_status at: $BASH_COMMAND" >&2
+    exit $hpcfarm_status; }' ERR
 { :
 %s
 } </dev/null

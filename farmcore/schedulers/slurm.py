@@ -11,7 +11,7 @@ from typing import ClassVar
 from farmcore.runs.folder import RunFolder
 from farmcore.schedulers.base import Cause, JobRequest, JobStatus, Unavailable
 from farmcore.schedulers.batch import BatchScheduler
-from farmcore.schedulers.commands import Outcome, clock_seconds, run_command
+from farmcore.schedulers.commands import Outcome, clock_seconds
 from farmcore.schedulers.partitions import Node, fit, parse_nodes
 from farmcore.settings import Settings
 
@@ -20,7 +20,7 @@ _ENDED: dict[str, Cause] = {
     "FAILED": "",
     "CANCELLED": "cancelled",
     "TIMEOUT": "walltime",
-    "DEADLINE": "walltime",
+    "DEADLINE": "",
     "OUT_OF_MEMORY": "memory",
     "NODE_FAIL": "node",
     "BOOT_FAIL": "node",
@@ -89,7 +89,7 @@ class Slurm(BatchScheduler):
         ):
             return request
         if self._nodes is None:
-            outcome = self._run(["sinfo", "--all", "--exact", "--noheader", "--format=%P|%l|%c|%m|%G"])
+            outcome = self.run(["sinfo", "--all", "--exact", "--noheader", "--format=%P|%l|%c|%m|%G"])
             if self.is_temporary(outcome):
                 raise Unavailable(str(outcome))
             self._nodes = parse_nodes(outcome.out)
@@ -103,7 +103,7 @@ class Slurm(BatchScheduler):
     def run_submit(self, request: JobRequest, name: str, script: Path) -> Outcome:
         array = [f"--array=1-{request.count}"] if request.count > 1 else []
         argv = ["sbatch", "--parsable", f"--job-name={name}", *array, str(script)]
-        outcome = run_command(argv, env=self._submit_environment(script.read_text(errors="replace")))
+        outcome = self.run(argv, env=self._submit_environment(script.read_text(errors="replace")))
         for job_id, cluster in re.findall(r"(\d+)(?:;| on cluster )(\S+)\s*$", outcome.out, re.MULTILINE):
             self._cluster_of[job_id] = cluster
             self.folder.write(self._clusters_file.name, " ".join(set(self._cluster_of.values())).encode())
@@ -136,7 +136,7 @@ class Slurm(BatchScheduler):
         for cluster, ids in self._by_cluster(wholes).items():
             # squeue fails for one unknown id but not for two, so the first is given twice.
             jobs = f"--jobs={','.join([ids[0], *ids])}"
-            output = self._run([*_SQUEUE, *cluster, "--states=all", jobs, fields]).checked()
+            output = self.run([*_SQUEUE, *cluster, "--states=all", jobs, fields]).checked()
             for job_id, state, left, code, reason in re.findall(
                 r"^(\d+\S*?)" + r"\|(.*?)" * 4 + r"\|", output, re.MULTILINE
             ):
@@ -147,7 +147,7 @@ class Slurm(BatchScheduler):
         found = {}
         for cluster, ids in self._by_cluster(wholes).items():
             argv = ["sacct", "-nPX", *cluster, f"--jobs={','.join(ids)}", "--format=JobID,State,ExitCode"]
-            output = run_command(argv, env=self.environment(), timeout_s=15).checked()
+            output = self.run(argv, timeout_s=15).checked()
             for job_id, state, code, signal in re.findall(
                 r"^(\S+)\|(\w+).*\|(\d+):(\d+)$", output, re.MULTILINE
             ):
@@ -160,7 +160,7 @@ class Slurm(BatchScheduler):
         found = []
         for cluster in ["", *clusters]:
             argv = [*_SQUEUE, *_on(cluster), f"--user={os.getuid()}", f"--name={name}", "--format=%i"]
-            ids = re.findall(r"^\d\S*", self._run(argv).checked(), re.MULTILINE)
+            ids = re.findall(r"^\d\S*", self.run(argv).checked(), re.MULTILINE)
             self._cluster_of |= {self.whole(job_id): cluster for job_id in ids if cluster}
             found += ids
         return list(dict.fromkeys(found))
@@ -174,9 +174,6 @@ class Slurm(BatchScheduler):
         for job_id in ids:
             groups[_on(self._cluster_of.get(self.whole(job_id), ""))].append(job_id)
         return groups
-
-    def _run(self, argv: Sequence[str]) -> Outcome:
-        return run_command(argv, env=self.environment())
 
 
 _SQUEUE = ("squeue", "--all", "--noheader", "--array")

@@ -20,10 +20,7 @@ _BUILT_IN = Path(__file__).with_name("templates")
 
 def render(name: str | None, default: str, variables: Mapping[str, object]) -> str:
     """Render the template `name`; without one, the template `default`, or failing that the plain "job"."""
-    if name:
-        path = _find(name)
-    else:
-        path = next(filter(Path.is_file, _candidates(default)), _BUILT_IN / "job.j2")
+    path = _find(name) if name else next(filter(Path.is_file, _candidates(default)), _BUILT_IN / "job.j2")
     try:
         if path.parent == _BUILT_IN:
             return _built_in_environment().get_template(str(path)).render(variables)
@@ -94,7 +91,7 @@ def _read(name: str) -> str:
 
 
 def _check_blocks(environment: _Environment, name: str) -> set[str]:
-    """Refuse what Jinja2 would drop in silence or misplace. Returns the template's and its parents' blocks."""
+    """Refuse what Jinja2 would drop in silence or misplace. Returns its blocks and its parents'."""
     tree = environment.parse(_read(name), name)
     blocks = {block.name for block in tree.find_all(nodes.Block)}
     extends = tree.find(nodes.Extends)

@@ -33,7 +33,7 @@ class _Given(NamedTuple):
 
 
 def read_grant() -> Grant:
-    """Called once, as the worker starts. It also unsets thread counts that the scheduler set, not the user."""
+    """Called once, as the worker starts. It unsets thread counts that the scheduler set, not the user."""
     scheduler = os.environ.get("FARMCORE_SCHEDULER")
     given = _READERS.get(scheduler, _script)() if scheduler else _by_hand()
     started = _number("FARMCORE_STARTED")
@@ -53,7 +53,7 @@ def read_grant() -> Grant:
 
 
 def usable() -> Grant:
-    """What this process may use: the machine, within its affinity, its control group and any job around it."""
+    """What this process may use: the machine, within its affinity, control group and any job around it."""
     job = _enclosing_job()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -82,7 +82,12 @@ def preset_thread_counts() -> list[str]:
 
 
 def _slurm() -> _Given:
-    """All that the job has on this node: `--exclusive` and `--ntasks` give more than one task's cores."""
+    """The cores asked for, if any were: a node with hyper-threads may give more, but not their memory."""
+    node = _slurm_node()
+    return node._replace(cores=_number("SLURM_CPUS_PER_TASK") or node.cores)
+
+
+def _slurm_node() -> _Given:
     cores = _number("SLURM_CPUS_ON_NODE")
     megabytes = _number("SLURM_MEM_PER_NODE") or _number("SLURM_MEM_PER_CPU") * cores
     return _Given(cores, megabytes * _MB, _visible_gpus())
@@ -130,10 +135,10 @@ def _tasks_on_node() -> int:
 
 
 def _pool_host() -> _Given:
-    """Share i of n, written "i/n", of a plain host."""
-    index, count = map(int, os.environ.get("FARMCORE_SHARE", "0/1").split("/"))
+    """Share i of n of a plain host, but at least c cores: written "i/n/c"."""
+    index, count, least = map(int, os.environ.get("FARMCORE_SHARE", "0/1/1").split("/"))
     host = usable()
-    return _Given(max(1, host.cores // count), host.memory_bytes // count, host.gpu_ids[index::count])
+    return _Given(max(1, least, host.cores // count), host.memory_bytes // count, host.gpu_ids[index::count])
 
 
 def _script() -> _Given:
@@ -149,7 +154,7 @@ def _by_hand() -> _Given:
 
 
 def _enclosing_job() -> _Given:
-    marks = {"SLURM_JOB_ID": _slurm, "LSB_JOBID": _lsf, "PBS_JOBID": _pbs, "SGE_TASK_ID": _sge}
+    marks = {"SLURM_JOB_ID": _slurm_node, "LSB_JOBID": _lsf, "PBS_JOBID": _pbs, "SGE_TASK_ID": _sge}
     return next((read for mark, read in marks.items() if mark in os.environ), _htcondor)()
 
 

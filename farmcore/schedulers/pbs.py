@@ -1,0 +1,110 @@
+"""PBS Pro and OpenPBS: qsub, qstat, qselect and qdel.
+
+qstat's plain long form is read, not its JSON, which is invalid when a job's variables hold odd characters.
+"""
+
+import os
+import pwd
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import ClassVar
+
+from farmcore.schedulers.base import Cause, JobRequest, JobStatus, Unavailable
+from farmcore.schedulers.batch import BatchScheduler
+from farmcore.schedulers.commands import Outcome, clock_seconds
+
+
+class PbsPro(BatchScheduler):
+    name = "pbs"
+    prefix = "#PBS"
+    index = "PBS_ARRAY_INDEX"
+    cancel_command = ("qdel",)
+    presets: ClassVar[tuple[str, ...]] = ("OMP_NUM_THREADS",)
+    unsupported: ClassVar[tuple[str, ...]] = ("gpu_model",)
+    replaceable: ClassVar[dict[str, str]] = {
+        # PBS Pro does not let these be mixed with a select statement, so any of them replaces all of it.
+        **dict.fromkeys(["cores", "memory_mb", "gpus"], r"(-l)?(select|nodes|ncpus|mem|ngpus)="),
+        "walltime": r"(-l)?walltime=",
+        "queue": r"-q",
+        "account": r"-A",
+        "output": r"-[oj]",
+        "no_requeue": r"-r",
+        "shell": r"-S",
+    }
+    reserved = r"-[NJ]"
+    job_id = r"^\s*(\d+(?:\[\])?(?:\.[A-Za-z][\w.-]*)?)\s*$"
+    temporary = (
+        r"(cannot|could ?n[o']t) connect to|Connection (refused|timed out)|End of (File|message)"
+        r"|Invalid credential|Queue is not enabled|too busy|Server shutting down|Communication failure"
+    )
+    job_limit = r"would exceed .*limit|Maximum number of jobs"
+    array_limit = r"Array job exceeds server or queue size limit"
+    already_gone = r"Unknown Job Id|Job has finished|invalid for state of job|nonexistent job id"
+    max_array = 10000
+
+    array_flag: ClassVar[str] = "-J"
+    live_states: ClassVar[str] = "BEHQRSTUW"
+
+    causes: ClassVar[dict[int, Cause]] = {-29: "walltime", -27: "memory", -26: "memory", 271: "cancelled"}
+    """By exit status."""
+
+    history_flags: tuple[str, ...] = ("-x",)
+    """Dropped once the server says that it keeps no history."""
+
+    def variables(self, request: JobRequest) -> dict[str, object]:
+        return {"shell": "/bin/bash"}
+
+    def run_submit(self, request: JobRequest, name: str, script: Path) -> Outcome:
+        array = [self.array_flag, f"1-{request.count}"] if request.count > 1 else []
+        return self.run(["qsub", "-N", name, *array, str(script)])
+
+    def element(self, array_id: str, index: int) -> str:
+        return array_id.replace("[]", f"[{index}]")
+
+    def whole(self, job_id: str) -> str:
+        return re.sub(r"\[\d+\]", "[]", job_id)
+
+    def listing(self, wholes: Sequence[str]) -> dict[str, JobStatus]:
+        outcome = self.run(["qstat", "-f", "-t", *self.history_flags, *wholes])
+        if self.history_flags and "not configured to maintain job history" in outcome.text:
+            self.history_flags = ()
+            return self.listing(wholes)
+        errors = outcome._replace(out="")
+        if outcome.code and (self.is_temporary(errors) or not re.search(self.already_gone, outcome.err)):
+            raise Unavailable(str(errors))
+        found = {}
+        for block in re.split(r"^Job Id: *", outcome.out.replace("\n\t", ""), flags=re.MULTILINE)[1:]:
+            pairs = re.findall(r"^ +(\S+) = (.*)", block, re.MULTILINE)
+            found[block.split()[0]] = self._status({key.lower(): value for key, value in pairs})
+        return self._as_submitted(found, wholes)
+
+    def _as_submitted(self, found: dict[str, JobStatus], wholes: Sequence[str]) -> dict[str, JobStatus]:
+        """qstat may spell the server's name longer or shorter than qsub did."""
+        servers = {number: dot + server for number, dot, server in (w.partition(".") for w in wholes)}
+        numbers = {job_id: job_id.partition(".")[0] for job_id in found}
+        return {n + servers.get(self.whole(n), ""): found[job_id] for job_id, n in numbers.items()}
+
+    def _status(self, job: dict[str, str]) -> JobStatus:
+        state, comment = job.get("job_state", ""), job.get("comment", "")
+        if state in ("F", "X", "C"):
+            if "exit_status" not in job:
+                return JobStatus("ended", comment or "finished")
+            code = int(job["exit_status"])
+            return JobStatus(
+                "ended", f"exit status {code} {comment}".strip(), self.causes.get(code, ""), code
+            )
+        if state in ("R", "E", "B"):
+            limit = clock_seconds(job.get("resource_list.walltime", ""))
+            used = clock_seconds(job.get("resources_used.walltime", "")) or 0
+            return JobStatus("running", seconds_left=limit - used if limit else None)
+        if state in ("S", "U"):
+            return JobStatus("suspended", comment)
+        if state == "H" or "Can Never Run" in comment:
+            return JobStatus("ended", comment or "held", "unstartable")
+        return JobStatus("pending", comment)
+
+    def named(self, name: str) -> list[str]:
+        user = pwd.getpwuid(os.getuid()).pw_name
+        output = self.run(["qselect", "-N", name, "-u", user, "-s", self.live_states]).checked()
+        return re.findall(r"^\d\S*", output, re.MULTILINE)

@@ -1,0 +1,182 @@
+"""Grid Engine: qsub, qstat, qacct and qdel. Its sites name their own resources, so qconf is asked."""
+
+import os
+import pwd
+import re
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import ClassVar
+from xml.etree import ElementTree
+
+from farmcore.runs.folder import RunFolder
+from farmcore.schedulers.base import Cause, JobRequest, JobStatus, Unavailable
+from farmcore.schedulers.batch import BatchScheduler
+from farmcore.schedulers.commands import Outcome
+from farmcore.settings import Settings
+
+# In order of preference: h_vmem also limits address space, of which Python's libraries take far more
+# than they use.
+_MEMORY_RESOURCES = ("m_mem_free", "mem_free", "h_rss", "h_data", "virtual_free", "memory", "mem", "h_vmem")
+_GPU_RESOURCES = ("gpu", "gpus", "ngpus", "gpu_card", "num_gpu")
+
+
+class GridEngine(BatchScheduler):
+    name = "sge"
+    prefix = "#$"
+    index = "SGE_TASK_ID"
+    cancel_command = ("qdel",)
+    unsupported = ("gpu_model",)
+    replaceable: ClassVar = {
+        "cores": r"-pe\s",
+        "memory_mb": f"({'|'.join(_MEMORY_RESOURCES)})=",
+        "gpus": f"({'|'.join(_GPU_RESOURCES)})=",
+        "walltime": r"h_rt=",
+        "queue": r"-q\s",
+        "account": r"-[AP]\s",
+        "output": r"-o\s",
+        "no_requeue": r"-r\s",
+        "shell": r"-S\s",
+    }
+    reserved = r"-[Nt]\s"
+    job_id = r"^(?:Your job(?:-array)? |\s*)(\d+)(?:\.\d+-\d+:\d+)?(?: \(.*\) has been submitted.*)?\s*$"
+    temporary = r"commlib error|unable to (send message to|contact) qmaster|failed receiving gdi|try again"
+    job_limit = r"jobs are allowed per (user|cluster)"
+    array_limit = r"more than \d+ tasks"
+    already_gone = r"does not exist|already in deletion"
+    max_array = 75000
+
+    def __init__(self, settings: Settings, folder: RunFolder) -> None:
+        super().__init__(settings, folder)
+        self._configuration: dict[tuple[str, ...], str] = {}
+        self._errors: dict[str, str] = {}
+        self._reason, self._reason_until = "", 0.0
+
+    def variables(self, request: JobRequest) -> dict[str, object]:
+        shape, settings = request.shape, request.settings
+        variables: dict[str, object] = {"shell": "/bin/bash"}
+        variables["parallel_environment"] = settings.parallel_environment or (
+            self._shared_memory_environment() if shape.cores > 1 else ""
+        )
+        scopes = self._consumables() if shape.memory_bytes or shape.gpus else {}
+        memory = settings.memory_resource or next(filter(scopes.get, _MEMORY_RESOURCES), "mem_free")
+        gpu = next((name for name in _GPU_RESOURCES if name in scopes), "gpu")
+        # A resource that is not consumed is compared with what the host has, so it takes the job's total.
+        scope = scopes.get(memory) or ("core" if memory.startswith("h_") else "job")
+        projects = self._qconf("-sprjl").split() if shape.account else []
+        return variables | {
+            "memory_resource": memory,
+            "memory_scope": settings.memory_scope or scope,
+            "gpu_resource": gpu,
+            "gpu_amount": f"{shape.gpus / ((shape.cores or 1) if scopes.get(gpu) == 'core' else 1):g}",
+            "account_flag": "-P" if shape.account in projects else "-A",
+        }
+
+    def _qconf(self, *arguments: str) -> str:
+        if arguments not in self._configuration:
+            outcome = self.run(["qconf", *arguments])
+            if self.is_temporary(outcome):
+                raise Unavailable(str(outcome))
+            self._configuration[arguments] = "" if outcome.code else outcome.out
+        return self._configuration[arguments]
+
+    def _consumables(self) -> dict[str, str]:
+        """For each resource: "core" or "job" as a request of it is counted, or "" if it is not consumed."""
+        rows = [line.split() for line in self._qconf("-sc").splitlines() if not line.startswith("#")]
+        scopes = {"YES": "core", "JOB": "job", "HOST": "job"}
+        return {row[0]: scopes.get(row[5], "") for row in rows if len(row) > 5 and row[4] != "NO"}
+
+    def _shared_memory_environment(self) -> str:
+        """A parallel environment that keeps a job's cores on one host."""
+        names = sorted(self._qconf("-spl").split(), key=lambda name: name != "smp")
+        return next((name for name in names if "$pe_slots" in self._qconf("-sp", name)), "smp")
+
+    def run_submit(self, request: JobRequest, name: str, script: Path) -> Outcome:
+        array = ["-t", f"1-{request.count}"] if request.count > 1 else []
+        return self.run(["qsub", "-terse", "-N", name, *array, str(script)])
+
+    def advice(self, outcome: Outcome) -> str:
+        if "parallel environment" in outcome.text:
+            return "\nSet parallel_environment to one of `qconf -spl` that keeps a job on one host."
+        if "unknown resource" in outcome.text:
+            return "\n`qconf -sc` lists the site's resources. Name yours in memory_resource or directives."
+        return ""
+
+    def element(self, array_id: str, index: int) -> str:
+        return f"{array_id}.{index}"
+
+    def whole(self, job_id: str) -> str:
+        return job_id.partition(".")[0]
+
+    def _queue(self) -> Iterator[ElementTree.Element]:
+        """`qstat -j` answers alike for a job that is gone and a master that is down, so all are listed."""
+        user = pwd.getpwuid(os.getuid()).pw_name
+        output = self.run(["qstat", "-xml", "-s", "prs", "-u", user]).checked()
+        try:
+            root = ElementTree.fromstring(output[max(0, output.find("<?xml")) :])
+        except ElementTree.ParseError:
+            root = ElementTree.Element("")
+        if root.tag != "job_info":
+            raise Unavailable(f"qstat gave no list of jobs: {output[:500]}")
+        return root.iter("job_list")
+
+    def listing(self, wholes: Sequence[str]) -> dict[str, JobStatus]:
+        wanted = set(wholes)
+        found: dict[str, JobStatus] = {}
+        for job in self._queue():
+            if (number := job.findtext("JB_job_number", "")) in wanted:
+                found |= dict.fromkeys(_ids(job), self._status(number, job.findtext("state", "")))
+        return found
+
+    def _status(self, number: str, state: str) -> JobStatus:
+        if "E" in state:
+            return JobStatus("ended", f"{state}: {self._error(number)}", "unstartable")
+        if "q" in state and "h" in state:
+            return JobStatus("ended", f"{state}: held", "unstartable")
+        if "q" in state:
+            return JobStatus("pending", self._why_pending(number))
+        return JobStatus("suspended", state) if set(state) & set("sST") else JobStatus("running")
+
+    def _error(self, number: str) -> str:
+        if number not in self._errors:
+            said = re.search(
+                r"^error reason[\s\d]*: *(.*)", self.run(["qstat", "-j", number]).out, re.MULTILINE
+            )
+            self._errors[number] = said[1] if said else "see `qstat -j`"
+        return self._errors[number]
+
+    def _why_pending(self, number: str) -> str:
+        """It costs a query, so one job is asked about, once a minute. `qalter -w p` alters nothing."""
+        if time.monotonic() > self._reason_until:
+            self._reason_until = time.monotonic() + 60
+            reasons = re.findall(r"cannot run.*", self.run(["qalter", "-w", "p", number]).out)
+            self._reason = "; ".join(reasons[:2])
+        return self._reason
+
+    def history(self, wholes: Sequence[str]) -> dict[str, JobStatus]:
+        found = {}
+        for block in self.run(["qacct", "-j", self.job_name], timeout_s=15).out.split("=" * 20):
+            record = dict(re.findall(r"^(\w+) +(.*?) *$", block, re.MULTILINE))
+            if "exit_status" in record:
+                task = f".{record['taskid']}" if record["taskid"].isdecimal() else ""
+                found[record["jobnumber"] + task] = _ending(record)
+        return found
+
+    def named(self, name: str) -> list[str]:
+        return [job_id for job in self._queue() if job.findtext("JB_name") == name for job_id in _ids(job)]
+
+
+def _ids(job: ElementTree.Element) -> list[str]:
+    """Waiting tasks are folded, as in "2-4:1,7"."""
+    number = job.findtext("JB_job_number", "")
+    spans = re.findall(r"(\d+)(?:-(\d+):(\d+))?", job.findtext("tasks", ""))
+    tasks = [task for a, b, step in spans for task in range(int(a), int(b or a) + 1, int(step or 1))]
+    return [f"{number}.{task}" for task in tasks] or [number]
+
+
+def _ending(record: dict[str, str]) -> JobStatus:
+    code, failed = int(record["exit_status"].split()[0]), " ".join(record["failed"].split())
+    # Most versions give 37 for any limit, and that of time is the usual one. Univa's has 44 and 46.
+    causes: dict[str, Cause] = {"37": "walltime", "44": "walltime", "46": "memory"}
+    reason = f"exit status {code}" if failed == "0" else f"failed {failed}"
+    return JobStatus("ended", reason, causes.get(failed.split()[0], ""), code)

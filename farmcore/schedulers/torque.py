@@ -1,0 +1,23 @@
+"""Torque. It has PBS Pro's commands, but other flags, resources and exit statuses."""
+
+from typing import ClassVar
+
+from farmcore.schedulers.base import Cause
+from farmcore.schedulers.pbs import PbsPro
+
+
+class Torque(PbsPro):
+    name = "torque"
+    index = "PBS_ARRAYID"
+    presets = ()
+    unsupported = ()
+    replaceable: ClassVar[dict[str, str]] = PbsPro.replaceable | {
+        **dict.fromkeys(["cores", "gpus"], r"(-l)?(nodes|procs|ncpus)="),
+        "memory_mb": r"(-l)?p?v?mem=",
+    }
+    reserved = r"-[Nt]"
+    array_limit = r"Bad Job Array Request|array size"
+    array_flag = "-t"
+    live_states = "EHQRTW"
+    causes: ClassVar[dict[int, Cause]] = {-11: "walltime", -10: "memory", 271: "cancelled"}
+    history_flags = ()  # here -x means XML
