@@ -1,0 +1,169 @@
+"""Turn Snakemake's jobs into calls on a farm."""
+
+import functools
+import shlex
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from snakemake.exceptions import InputFunctionException, RuleException, WorkflowError
+from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
+
+from farmcore import Farm, FarmError, Options, Resources, Settings, scheduler_name
+from snakemake_executor_plugin_hpcfarm import internals, node
+from snakemake_executor_plugin_hpcfarm.flags import PATHS, farm_arguments
+from snakemake_executor_plugin_hpcfarm.needs import needs, slurm_names
+from snakemake_executor_plugin_hpcfarm.news import News
+from snakemake_executor_plugin_hpcfarm.plans import Planner, members
+from snakemake_executor_plugin_hpcfarm.reporter import Flight, Reporter
+from snakemake_executor_plugin_hpcfarm.tasks import Variables
+from snakemake_executor_plugin_hpcfarm.updates import Updates
+
+if TYPE_CHECKING:
+    from snakemake_executor_plugin_hpcfarm.executor import Executor
+
+_ON_THIS_MACHINE = ("local", "serial")
+_WITHOUT_QUEUE = (*_ON_THIS_MACHINE, "ssh", "mpi")
+
+# The Slurm plug-in's flags that shape or place a job, with the sbatch option for each.
+_SLURM_FLAGS = {
+    "slurm_qos": "--qos",
+    "slurm_reservation": "--reservation",
+    "slurm_exclude_failed_nodes": "--exclude",
+}
+
+
+class Dispatcher:
+    """The farm starts with the first job, so that it sees what `onstart` has done."""
+
+    def __init__(self, executor: "Executor") -> None:
+        self._executor, self._workflow, self._logger = executor, executor.workflow, executor.logger
+        self._arguments = farm_arguments(executor.executor_settings)
+        self._typed: dict[str, Any] = {}
+        self._farm: Farm | None = None
+        self._ignored: set[str] = set()
+        self._options = functools.lru_cache(maxsize=1024)(self._new_options)
+        path, why = self._lift_ceilings()
+        try:
+            self._settings = Settings.load(**self._arguments)
+            self._scheduler = "" if self._settings.via else scheduler_name(self._settings)
+        except (ValueError, TypeError) as error:
+            raise WorkflowError(f"hpcfarm: {error}") from None
+        if self._scheduler == "serial":
+            path, why = "plain", "the scheduler is serial"
+        self._planner = Planner(executor, path, why)
+
+    def run(self, jobs: list[Any]) -> None:
+        if not self._farm:
+            self._start()
+        env = self._executor.job_environment()
+        for job in sorted(jobs, key=lambda job: -job.priority):
+            self._executor.run_job_pre(job)
+            info = SubmittedJobInfo(job)
+            self._executor.report_job_submission(info)
+            self._submit(info, env)
+
+    def close(self) -> None:
+        """End the farm. Jobs that are still out, after Ctrl-C or an error of Snakemake's, are killed."""
+        farm, self._farm = self._farm, None
+        if not farm:
+            return
+        try:
+            self._reporter.stop()
+        finally:
+            farm.cancel()
+            farm.shutdown()
+        for flight in self._reporter.flights:
+            flight.updates.restore()
+        if usage := farm.status().usage:
+            self._logger.info(f"hpcfarm: {usage}")
+
+    def _lift_ceilings(self) -> tuple[str, str]:
+        """Returns the fastest path that may be used, and why it is no faster."""
+        path = getattr(self._executor.executor_settings, "path", None) or PATHS[0]
+        if path not in PATHS:
+            raise WorkflowError(f"hpcfarm: path={path!r} must be one of {', '.join(PATHS)}")
+        if problem := internals.problem():
+            self._logger.warning(f"hpcfarm: {problem}, so jobs start slowly. Look for a newer hpcfarm.")
+            return "plain", "this Snakemake is unknown"
+        from snakemake_executor_plugin_hpcfarm.internals import command_line, scheduler
+
+        typed = command_line.CommandLine()
+        self._typed, self._arguments = typed.values, typed.tables() | self._arguments
+        scheduler.lift(self._workflow, typed)
+        return path, "" if path == PATHS[0] else f"--hpcfarm-path is {path}"
+
+    def _start(self) -> None:
+        given = self._settings.given()
+        defaults: dict[str, Any] = {"progress": False}
+        if self._scheduler not in _WITHOUT_QUEUE:
+            defaults["max_jobs"] = self._settings.allowed_jobs(self._workflow.resource_settings.nodes)
+        self._reporter = Reporter(self._executor)
+        try:
+            self._farm = Farm(**{name: defaults[name] for name in defaults.keys() - given}, **self._arguments)
+            self._farm.subscribe(News(self._logger))
+            self._most_cores = self._farm.largest().cores
+        except (FarmError, ValueError) as error:
+            raise WorkflowError(f"hpcfarm: {error}") from None
+        self._scheduler = self._scheduler or self._farm.status().scheduler
+        self._directives = self._slurm_flags() if self._scheduler == "slurm" else ()
+        self._check_rules()
+
+    def _slurm_flags(self) -> tuple[str, ...]:
+        """A profile for the Slurm plug-in may hold these, and Snakemake takes them if that is installed."""
+        if isinstance(self._typed.get("slurm_partition_config"), str):
+            raise WorkflowError(
+                "hpcfarm cannot honour --slurm-partition-config: give rules a slurm_partition."
+            )
+        values = {option: self._typed.get(name) for name, option in _SLURM_FLAGS.items()}
+        return tuple(f"{option}={shlex.quote(v)}" for option, v in values.items() if isinstance(v, str))
+
+    def _check_rules(self) -> None:
+        """Refuse now what would be refused hours into the run, judging each rule by one of its jobs."""
+        jobs = {job.rule.name: job for job in self._workflow.dag.needrun_jobs() if not job.is_local}
+        for name, job in jobs.items():
+            try:
+                with suppress(InputFunctionException):  # it may need files that do not exist yet
+                    self._needs(job)
+            except ValueError as error:
+                raise WorkflowError(f"hpcfarm: in rule {name}, {error}.") from None
+
+    def _needs(self, job: Any) -> Resources:
+        resources = dict(job.resources.items())
+        if self._scheduler != "slurm" and (names := slurm_names(resources)):
+            if self._scheduler not in _ON_THIS_MACHINE:
+                raise ValueError(
+                    f"the resource {names[0]} is for Slurm, but the scheduler is {self._scheduler}: put its "
+                    "equivalent in a profile of hpcfarm.toml, and name that in the resource hpcfarm_profile"
+                )
+            for name in sorted(set(names) - self._ignored):
+                self._logger.warning(f"hpcfarm: the resource {name} has no effect on local workers.")
+            self._ignored.update(names)
+            resources = {name: value for name, value in resources.items() if name not in names}
+        return _needs(tuple(resources.items()), self._most_cores, self._settings.cores or 1, self._directives)
+
+    def _submit(self, info: Any, env: Variables) -> None:
+        job = info.job
+        updates = Updates(members(job), self._workflow.persistence)
+        try:
+            wanted = self._needs(job)
+            task = self._planner.plan(job, wanted.cores or 1, env)
+            future = self._options(job.name, wanted, job.priority).submit(node.run, task)
+        except (ValueError, FarmError, WorkflowError, RuleException) as error:
+            updates.restore_for_snakemake()
+            self._reporter.fail(info, f"The job was not started: {error}")
+        else:
+            self._reporter.follow(Flight(info, task, self._planner.required(job), updates), future)
+
+    def _new_options(self, label: str, wanted: Resources, priority: float) -> Options:
+        assert self._farm
+        # Snakemake owns retries: it cleans up after the failed attempt, and recomputes the resources.
+        return self._farm.options(label=label, needs=wanted, priority=priority, retries=0)
+
+
+@functools.lru_cache(maxsize=1024)
+def _needs(
+    resources: tuple[tuple[str, Any], ...], most_cores: int, ordinary_cores: int, directives: tuple[str, ...]
+) -> Resources:
+    wanted = needs(dict(resources), most_cores, ordinary_cores)
+    return replace(wanted, directives=(*wanted.directives, *directives))

@@ -1,0 +1,46 @@
+"""All that relies on Snakemake's private parts.
+
+`command_line`, `commands` and `scheduler` serve the main process, and `spawned` the nodes. None of them is
+used unless `problem` finds nothing; jobs then run by Snakemake's plain command, under its own scheduler.
+"""
+
+import functools
+from pkgutil import resolve_name
+
+_MAJOR_VERSION = "9"
+_SCHEDULER = "snakemake.scheduling.job_scheduler:JobScheduler"
+
+# Functions, each with the names in it that show that it still works as we rely on.
+_EXPECTED = {
+    "snakemake.cli:args_to_api": "args parser execute_workflow",
+    "snakemake.cli:parse_args": "get_argument_parser",
+    "snakemake.dag:DAG.register_running": "_ready_jobs",
+    "snakemake.deployment.conda:Conda.shellcmd": "env_address cmd bin_path",
+    "snakemake.jobs:Job.is_pipe_or_service_input": "path dependencies pipe_or_service_output",
+    "snakemake.jobs:Job.prepare": "remove_existing_output",
+    "snakemake.resources:Resource.evaluate": "raw _evaluator",
+    "snakemake.shell:shell.__new__": "_get_process_prefix _process_suffix conda_block_conflicting_envvars",
+    "snakemake.workflow:Workflow.__post_init__": "_snakemake_tmp_dir",
+    "snakemake.workflow:Workflow.execute": "executor_plugin dag_settings execution_settings",
+    f"{_SCHEDULER}.__init__": "job_rate_limiter _greedy_scheduler _scheduler _input_sizes exit_gracefully",
+    f"{_SCHEDULER}.job_selector": "validate_job update_input_sizes",
+    f"{_SCHEDULER}.schedule": "_open_jobs _lock open_jobs job_selector reset_params_and_resources",
+    f"{_SCHEDULER}.update_available_resources": "global_resources resources",
+}
+
+
+@functools.cache
+def problem() -> str:
+    """Why the fast paths cannot be trusted with the installed Snakemake; empty if they can."""
+    from snakemake import __version__
+
+    if __version__.partition(".")[0] != _MAJOR_VERSION:
+        return f"hpcfarm has not been tested with Snakemake {__version__}"
+    for home, names in _EXPECTED.items():
+        try:
+            code = resolve_name(home).__code__
+        except (ImportError, AttributeError):
+            return f"Snakemake {__version__} has no {home}"
+        if not {*code.co_names, *code.co_varnames, *code.co_cellvars}.issuperset(names.split()):
+            return f"Snakemake {__version__} has changed {home}"
+    return ""

@@ -1,0 +1,130 @@
+"""Snakemake's own command on a node, cut in three: import, parse the Snakefile, and run one job."""
+
+import functools
+import gc
+import importlib
+import logging
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from snakemake_executor_plugin_hpcfarm.internals import problem
+from snakemake_executor_plugin_hpcfarm.tasks import Fork
+
+BASH = shutil.which("bash") or "sh"
+
+# What Snakemake would otherwise import anew in every job.
+_LATE_IMPORTS = ("snakemake.executors.local", "snakemake.executors.touch", "snakemake.spawn_jobs")
+
+Execute = Callable[[Fork, dict[str, str]], bool]
+
+
+def load(fork: Fork) -> None:
+    """In the slot: do once what does not depend on the Snakefile."""
+    _argument_parser()
+    if fork.conda:
+        from snakemake.deployment.conda import Conda
+        from snakemake.exceptions import WorkflowError
+
+        # It runs `conda info` and keeps the answer. If conda is not on this PATH, each job asks for itself.
+        with suppress(WorkflowError):
+            Conda(prefix_path=fork.conda[0].base)
+
+
+@functools.cache
+def _argument_parser() -> Any:
+    if why := problem():
+        raise RuntimeError(f"On {os.uname().nodename}, {why}. Use --hpcfarm-path plain.")
+    from snakemake.cli import get_argument_parser
+
+    for name in _LATE_IMPORTS:
+        importlib.import_module(name)
+    parser = get_argument_parser()
+    gc.freeze()
+    return parser
+
+
+def parse_arguments(argv: tuple[str, ...]) -> Any:
+    sys.argv = ["snakemake", *argv]
+    return _argument_parser().parse_args(argv)
+
+
+def parse_then(arguments: Any, serve: Callable[[Execute], bool]) -> bool:
+    """Parse the Snakefile, and call `serve` where Snakemake would execute it. Once in a process."""
+    from snakemake.cli import args_to_api
+    from snakemake.workflow import Workflow
+
+    execute, results = Workflow.execute, []
+
+    def pause(workflow: Any, **plugins: Any) -> None:
+        Workflow.execute = execute
+        workflow._snakemake_tmp_dir.cleanup()  # unused on a shared file system, and nobody would remove it
+        results.append(serve(functools.partial(_execute, workflow, plugins)))
+
+    Workflow.execute, Workflow._rundir = pause, os.getcwd()
+    return bool(args_to_api(arguments, _argument_parser())) and all(results)
+
+
+def debug(message: str) -> None:
+    from snakemake.logging import logger
+
+    logger.debug(message)
+
+
+def _execute(workflow: Any, plugins: dict[str, Any], fork: Fork, activations: dict[str, str]) -> bool:
+    """Set what `get_job_args` puts on the command line, and go on where `parse_then` paused."""
+    from snakemake.exceptions import print_exception
+    from snakemake_interface_executor_plugins.utils import TargetSpec
+
+    workflow.dag_settings.target_jobs = [TargetSpec(*target) for target in fork.targets]
+    workflow.dag_settings.allowed_rules = {rule for rule, _ in fork.targets}
+    workflow.execution_settings.attempt = fork.attempt
+    workflow.execution_settings.use_threads = fork.group_id is None
+    workflow.group_settings.local_groupid = fork.group_id or workflow.group_settings.local_groupid
+    workflow.storage_settings.unneeded_temp_files = set(fork.unneeded_temp_files)
+    workflow.scheduling_settings.max_jobs_per_timespan = None  # its timer holds up the exit for a second
+    if not workflow.output_settings.verbose:
+        _quieten()
+    if activations:
+        _use_activations(activations)
+    try:
+        return workflow.execute(**plugins) is not False
+    except Exception as error:
+        print_exception(error, workflow.linemaps)
+        return False
+
+
+def _quieten() -> None:
+    """Keep what the rule logs and why it failed. The main process tells the rest."""
+    from snakemake.logging import logger
+
+    package = os.path.dirname(sys.modules["snakemake"].__file__ or "") + os.sep
+    echoes = ("Error in rule", "Exiting because a job", "WorkflowError:\nAt least one job")
+
+    def is_news(record: logging.LogRecord) -> bool:
+        if not record.pathname.startswith(package):
+            return True
+        return record.levelno >= logging.WARNING and not str(record.msg).startswith(echoes)
+
+    logger.addFilter(is_news)
+
+
+def _use_activations(activations: dict[str, str]) -> None:
+    from snakemake.deployment.conda import Conda
+    from snakemake.shell import shell
+
+    original = Conda.shellcmd
+    # In a variable, so that a failed command is still readable in its error.
+    variables = {address: f"_CONDA_ACTIVATION_{i}" for i, address in enumerate(activations)}
+    os.environ.update({name: f"unset {name}; {activations[address]}" for address, name in variables.items()})
+
+    def shellcmd(conda: Any, env_address: str, cmd: str) -> str:
+        name = variables.get(str(env_address))
+        if not name or name not in os.environ or conda.container_img or shell.get_executable() != BASH:
+            return str(original(conda, env_address, cmd))
+        return f'eval "${name}"; {cmd}'
+
+    Conda.shellcmd = shellcmd

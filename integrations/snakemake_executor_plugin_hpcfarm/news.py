@@ -1,0 +1,27 @@
+"""The farm's events, in Snakemake's log."""
+
+from typing import Any
+
+from farmcore import Event
+
+_REMINDER_S = 60
+_TOLD = {"scheduler", "job_submitted", "job_state", "job_ended", "worker_joined"}
+_WARNED = {"warning", "worker_lost", "worker_disconnected"}
+
+
+class News:
+    """A subscriber that says what the scheduler is doing, and keeps saying why jobs wait."""
+
+    def __init__(self, logger: Any) -> None:
+        self._logger = logger
+        self._last_told = 0.0
+
+    def __call__(self, event: Event) -> None:
+        if event.kind in _WARNED:
+            self._logger.warning(f"hpcfarm: {event.text}")
+        elif event.kind in _TOLD:
+            self._logger.info(f"hpcfarm: {event.text}")
+            self._last_told = event.time
+        elif event.status and event.status.jobs_pending and event.time - self._last_told >= _REMINDER_S:
+            self._logger.info(f"hpcfarm: {event.status}")
+            self._last_told = event.time

@@ -1,0 +1,63 @@
+"""What runs in a slot. Snakemake itself is imported only for jobs that fork."""
+
+import os
+import string
+import sys
+import tempfile
+import time
+from contextlib import nullcontext
+
+from farmcore import ShellResult, run_shell
+from snakemake_executor_plugin_hpcfarm.files import POLL_S, unseen
+from snakemake_executor_plugin_hpcfarm.node.conda import activation
+from snakemake_executor_plugin_hpcfarm.tasks import THREAD_VARIABLES, Fork, Outcome, Plain, Shell, Task
+
+_OUTPUT_CHARS = 4000
+
+
+def run(task: Task) -> Outcome:
+    """The one function that the executor submits."""
+    host = os.uname().nodename
+    if missing := _wait_for([task.cwd, *task.inputs] if task.cwd else task.inputs, task.latency_s):
+        raise FileNotFoundError(
+            f"{host} cannot see {', '.join(missing[:10])} after {task.latency_s:g} s. If the file system is "
+            "slow, raise --latency-wait. If it is not shared, say so with --shared-fs-usage."
+        )
+    if isinstance(task.way, Fork):
+        from snakemake_executor_plugin_hpcfarm.node.warm import run_forked
+
+        returncode, output = run_forked(task, task.way)
+    else:
+        result = _run_command(task, task.way) if isinstance(task.way, Shell) else _run_plain(task, task.way)
+        returncode, output = result.returncode, result.output
+    made = [path for path in task.products if os.path.exists(path)]
+    return Outcome(returncode, host, output[-_OUTPUT_CHARS:] if returncode else "", made)
+
+
+def _wait_for(paths: list[str], latency_s: float) -> list[str]:
+    deadline = time.monotonic() + latency_s
+    while (paths := unseen(paths)) and time.monotonic() < deadline:
+        time.sleep(POLL_S)
+    return paths
+
+
+def _run_command(task: Task, shell: Shell) -> ShellResult:
+    """Do what Snakemake's `shell` does, and the node's part of preparing a job."""
+    tmpdir = tempfile.gettempdir()
+    if shell.tmpdir:
+        known = {name: value for name, value in (dict(os.environ) | task.env).items() if value is not None}
+        tmpdir = string.Template(shell.tmpdir).safe_substitute(known)
+        os.makedirs(os.path.join(task.cwd or "", tmpdir), exist_ok=True)
+    _wait_for(list({os.path.dirname(path) for path in task.products}), task.latency_s)
+    env = task.env | dict.fromkeys(THREAD_VARIABLES, str(shell.threads))
+    env |= dict.fromkeys(("TMPDIR", "TMP", "TEMPDIR", "TEMP"), tmpdir)
+    command = shell.command
+    if shell.conda:
+        env |= dict.fromkeys(shell.conda.hidden)
+        command = f"{activation(shell.conda, shell.executable, task)}; {command}"
+    return run_shell(command, executable=shell.executable, env=env, cwd=task.cwd)
+
+
+def _run_plain(task: Task, plain: Plain) -> ShellResult:
+    with nullcontext(task.cwd) if task.cwd else tempfile.TemporaryDirectory(prefix="hpcfarm-") as cwd:
+        return run_shell(["/bin/sh", "-c", plain.command, sys.executable], env=task.env, cwd=cwd)

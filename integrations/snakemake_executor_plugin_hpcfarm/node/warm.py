@@ -1,0 +1,184 @@
+"""Run jobs in forks of a process that has parsed the Snakefile.
+
+    slot (Snakemake imported) -> parser (Snakefile parsed) -> one child for each job
+
+The parser is replaced when what it read has changed. Where a parse cannot be shared at all (see `watch`),
+the parser runs its one job itself, which still saves starting Python and importing Snakemake.
+"""
+
+import atexit
+import codecs
+import gc
+import io
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import NoReturn
+
+from snakemake_executor_plugin_hpcfarm.internals import spawned
+from snakemake_executor_plugin_hpcfarm.node.conda import activation
+from snakemake_executor_plugin_hpcfarm.node.watch import Seen, Watch, is_current
+from snakemake_executor_plugin_hpcfarm.tasks import Fork, Task
+
+_TAIL_CHARS = 1 << 16
+_Job = tuple[Fork, dict[str, str]]
+"""With the shell code that activates each of its conda environments."""
+
+_parser: "_Parser | None" = None
+
+
+def run_forked(task: Task, fork: Fork) -> tuple[int, str]:
+    """The job's exit status and the end of its output."""
+    global _parser
+    spawned.load(fork)
+    job = fork, {conda.address: activation(conda, spawned.BASH, task) for conda in fork.conda}
+    if _parser and not _parser.suits(task, fork):
+        _parser.close()
+        _parser = None
+    _parser = _parser or _Parser(task, fork)
+    return _parser.run(job)
+
+
+class _Parser:
+    """The slot's handle on the parser process."""
+
+    def __init__(self, task: Task, fork: Fork) -> None:
+        self._key = fork.argv, task.cwd, task.env
+        self._seen: Seen | None = None
+        self._returncode: int | None = None
+        self._link, far_link = Pipe()
+        self._output, far_output = os.pipe()
+        os.set_blocking(self._output, False)
+        self._pid = os.fork()
+        if not self._pid:
+            self._link.close()
+            os.close(self._output)
+            _exit_after(lambda: _parse_and_serve(task, fork, far_link, far_output))
+        far_link.close()
+        os.close(far_output)
+
+    def suits(self, task: Task, fork: Fork) -> bool:
+        if self._seen is None or self._key != (fork.argv, task.cwd, task.env):
+            return False
+        return self._poll() is None and is_current(self._seen)
+
+    def run(self, job: _Job) -> tuple[int, str]:
+        decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+        tail, sources = "", [self._link, self._output]
+        with suppress(ConnectionError):
+            self._link.send(job)
+        while True:
+            # A process that the job left running may hold both ends open, so also watch the parser itself.
+            ended = self._link in wait(sources, 1) or self._poll() is not None
+            with suppress(BlockingIOError):
+                if data := os.read(self._output, 1 << 20):
+                    sys.stderr.write(text := decode(data))
+                    tail = (tail + text)[-_TAIL_CHARS:]
+                else:
+                    sources = [self._link]
+            if ended:
+                return self._receive(), tail
+
+    def close(self) -> None:
+        if self._poll() is None:
+            os.kill(self._pid, signal.SIGKILL)
+            self._poll(block=True)
+        self._link.close()
+        os.close(self._output)
+
+    def _receive(self) -> int:
+        with suppress(EOFError, ConnectionError):
+            if self._link.poll():
+                returncode, seen = self._link.recv()
+                self._seen = self._seen if seen is None else seen
+                return int(returncode)
+        self._seen = None
+        return self._poll(block=True) or 0
+
+    def _poll(self, block: bool = False) -> int | None:
+        if self._returncode is None:
+            pid, status = os.waitpid(self._pid, 0 if block else os.WNOHANG)
+            self._returncode = os.waitstatus_to_exitcode(status) if pid else None
+        return self._returncode
+
+
+def _parse_and_serve(task: Task, fork: Fork, link: Connection, output: int) -> bool:
+    _leave_slot(task, output)
+    job: _Job = link.recv()
+
+    def serve(execute: Callable[[Fork, dict[str, str]], bool]) -> bool:
+        seen = watch.stop()
+        if isinstance(seen, str):
+            spawned.debug(f"hpcfarm: the Snakefile is parsed for each job, because its top level {seen}.")
+            return execute(*job)
+        gc.freeze()
+        link.send((_run_child(lambda: execute(*job), link), seen))
+        with suppress(EOFError):
+            while following := link.recv():
+                link.send((_run_child(lambda: execute(*following), link), None))
+        return True
+
+    arguments = spawned.parse_arguments(fork.argv)
+    watch = Watch()
+    return spawned.parse_then(arguments, serve)
+
+
+def _leave_slot(task: Task, output: int) -> None:
+    """Make this process look as if it had just been started for the job."""
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.close(output)
+    sys.stdout, sys.stderr = (open(fd, "w", buffering=1, closefd=False) for fd in (1, 2))  # noqa: SIM115
+    atexit._clear()
+    gc.freeze()  # keeps the slot's files out of `_flush_files`
+    os.chdir(task.cwd or ".")
+    for name, value in task.env.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def _run_child(execute: Callable[[], bool], link: Connection) -> int:
+    pid = os.fork()
+    if not pid:
+        link.close()
+        atexit._clear()
+        if numpy_random := sys.modules.get("numpy.random"):
+            numpy_random.seed()  # Python reseeds its own generator in a fork; NumPy does not
+        _exit_after(execute)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def _exit_after(work: Callable[[], bool]) -> NoReturn:
+    """End a forked process as the interpreter would, without returning into its parent's code."""
+    returncode = 1
+    try:
+        try:
+            returncode = 0 if work() else 1
+        except SystemExit as stop:
+            returncode = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+        except BaseException:
+            traceback.print_exc()
+        threading._shutdown()  # type: ignore[attr-defined]
+        atexit._run_exitfuncs()
+        _flush_files()
+    finally:
+        os._exit(returncode)
+
+
+def _flush_files() -> None:
+    """Close what the job wrote and forgot, wrappers before the files under them."""
+    files = [item for item in gc.get_objects() if issubclass(type(item), io.IOBase)]
+    for file in sorted(files, key=lambda f: (not isinstance(f, io.TextIOBase), type(f).__module__ == "_io")):
+        with suppress(OSError, ValueError):
+            file.close()
+    gc.collect()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()

@@ -1,0 +1,120 @@
+"""Whether one parse of a Snakefile may stand for the next.
+
+Snakemake's own command runs the Snakefile's top-level code anew for each job. A fork gives the same result
+only while the files which that code looked at are unchanged, and only if the code left nothing behind that
+forks would share or lose: threads, open files, random state, the time, or what another program said.
+"""
+
+import os
+import stat
+import sys
+import sysconfig
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import psutil
+
+Seen = dict[tuple[str, bool], object]
+"""(path, whether it was listed) -> what was there."""
+
+_VOLATILE_NAMES = {
+    *("random", "seed", "default_rng", "urandom", "secrets", "uuid", "tempfile"),
+    *("time", "now", "utcnow", "today", "getpid", "atexit"),
+}
+_OUTSIDE = {
+    *("subprocess.Popen", "os.system", "os.posix_spawn", "os.fork", "socket.connect", "sqlite3.connect"),
+    *("os.remove", "os.rename", "shutil.rmtree"),
+}
+_INSTALLED = tuple({sysconfig.get_path(name) + "/" for name in ("stdlib", "purelib", "platlib")})
+_NOT_DATA = (*_INSTALLED, "/proc/", "/sys/", "/dev/null")
+_stat = os.stat
+
+
+def is_current(seen: Seen) -> bool:
+    return all(_look(*key) == found for key, found in seen.items())
+
+
+def _look(path: str, listed: bool) -> object:
+    try:
+        if listed:
+            return frozenset(os.listdir(path))
+        info = _stat(path)
+    except (OSError, ValueError):
+        return None
+    return "folder" if stat.S_ISDIR(info.st_mode) else (info.st_ino, info.st_size, info.st_ctime_ns)
+
+
+class Watch:
+    """Notes what this process looks at, from now until `stop`."""
+
+    def __init__(self) -> None:
+        self._seen: Seen = {}
+        self._doubt = ""
+        self._active = True
+        self._n_files = psutil.Process().num_fds()
+        # Asking whether a file exists raises no audit event.
+        os.stat = self._watched_stat
+        sys.addaudithook(self._on_event)
+
+    def stop(self) -> Seen | str:
+        """What must stay as it is, or why this parse is good for one job only."""
+        self._active, os.stat = False, _stat
+        if _has_threads():
+            return "starts a thread"
+        if psutil.Process().num_fds() > self._n_files:
+            return "leaves a file or connection open"
+        return self._doubt or self._seen
+
+    def _watched_stat(self, path: Any, **options: Any) -> os.stat_result:
+        self._note(path, listed=False)
+        return _stat(path, **options)
+
+    def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if not self._active:
+            return
+        if event in ("open", "os.listdir", "os.scandir"):
+            # An import lists the Snakefile's folder, which is often where outputs go.
+            if not sys._getframe(1).f_code.co_filename.startswith("<frozen importlib"):
+                self._note(arguments[0] or ".", listed=event != "open")
+        elif event == "exec" and isinstance(code := arguments[0], CodeType):
+            if not code.co_filename.startswith((*_INSTALLED, "<")):
+                self._note(code.co_filename, listed=False)
+                if names := _VOLATILE_NAMES.intersection(_top_level_names(code)):
+                    self._doubt = f"uses `{min(names)}`"
+        elif event in _OUTSIDE and not _is_library_import():
+            self._doubt = f"calls {event}"
+
+    def _note(self, path: Any, listed: bool) -> None:
+        if not self._active or isinstance(path, int):
+            return
+        key = os.path.abspath(os.fsdecode(path)), listed
+        if key not in self._seen and not (key[0] + "/").startswith(_NOT_DATA):
+            self._active = False
+            self._seen[key] = _look(*key)
+            self._active = True
+
+
+def _top_level_names(code: CodeType) -> Iterator[str]:
+    """Every name in the code, but for the rules' bodies, which parsing does not run."""
+    for name in code.co_names:
+        yield from name.split(".")
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType) and not inner.co_name.startswith("__rule_"):
+            yield from _top_level_names(inner)
+
+
+def _is_library_import() -> bool:
+    """Whether the innermost module that is being run is an installed one."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    return bool(frame and frame.f_code.co_filename.startswith(_INSTALLED) and frame.f_back)
+
+
+def _has_threads() -> bool:
+    # Importing pandas starts jemalloc's thread through Arrow, and jemalloc is made to survive a fork.
+    native = [name for name in Path("/proc/self/task").glob("*/comm") if "jemalloc" not in name.read_text()]
+    return max(threading.active_count(), len(native)) > 1

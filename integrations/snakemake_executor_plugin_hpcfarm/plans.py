@@ -1,0 +1,139 @@
+"""Choose the fastest way to run a job that is known to give Snakemake's result."""
+
+import functools
+import os
+import shlex
+from typing import TYPE_CHECKING, Any
+
+from snakemake.io import is_flagged
+from snakemake_interface_executor_plugins.settings import ExecMode, SharedFSUsage
+
+from snakemake_executor_plugin_hpcfarm.tasks import Fork, Plain, Shell, Task, Variables
+
+if TYPE_CHECKING:
+    from snakemake_executor_plugin_hpcfarm.executor import Executor
+
+_FOR_A_FORK = SharedFSUsage.SOURCES, SharedFSUsage.SOURCE_CACHE, SharedFSUsage.PERSISTENCE
+_WAYS = {
+    Shell: "directly in a shell",
+    Fork: "in a fork of a warm Snakemake",
+    Plain: "by Snakemake's own command",
+}
+
+
+def members(job: Any) -> list[Any]:
+    return list(job) if job.is_group() else [job]
+
+
+class Planner:
+    def __init__(self, executor: "Executor", path: str, why: str) -> None:
+        """`path` is the fastest that may be used, and `why` the reason if that is not the shell."""
+        self._executor, self._workflow = executor, executor.workflow
+        self._shares_files = executor.shares(SharedFSUsage.INPUT_OUTPUT)
+        self._said: set[tuple[str, type, str]] = set()
+        if self._workflow.remote_execution_settings.precommand:
+            path, why = "plain", "--precommand is set"
+        elif not executor.shares(*_FOR_A_FORK):
+            path, why = "plain", "the nodes do not share the workflow's sources and state"
+        elif path == "shell" and not executor.shares(*SharedFSUsage.all()):
+            path, why = "fork", "the file system is not fully shared"
+        self._path, self._why = path, why
+        if path != "plain":
+            from snakemake_executor_plugin_hpcfarm.internals.commands import Commands
+
+            self._commands = Commands(self._workflow)
+
+    def plan(self, job: Any, cores: int, env: Variables) -> Task:
+        """For a job that is about to be submitted with this many cores."""
+        way, why = self._choose(job, self._executor.cores or _cores_to_claim(job, cores))
+        if (note := (job.name, type(way), why)) not in self._said:
+            self._said.add(note)
+            because = f", because {why}" if why else ""
+            self._executor.logger.info(f"hpcfarm: {job.name} runs {_WAYS[type(way)]}{because}.")
+        here, cwd = os.getcwd(), self._workflow.workdir_init
+        if isinstance(way, Shell):
+            self._commands.prepare(job)
+            cwd = here
+        elif not (
+            self._workflow.storage_settings.assume_common_workdir or self._executor.shares(*_FOR_A_FORK[:1])
+        ):
+            cwd = None
+        inputs = job.get_wait_for_files() if self._shares_files else []
+        products = (
+            [file for member in members(job) for file in member.products()] if self._shares_files else []
+        )
+        latency_s = self._workflow.execution_settings.latency_wait
+        return Task(way, cwd, env, _paths(inputs, here), _paths(products, here), latency_s)
+
+    def required(self, job: Any) -> list[str]:
+        """The files for which Snakemake would stop everything and wait, once told that the job succeeded."""
+        excused = ("touch", "pipe", "service", *(("temp", "nodelocal") if job.is_group() else ()))
+        files = [file for member in members(job) for file in member.products(include_logfiles=False)]
+        files = [file for file in files if not any(is_flagged(file, flag) for flag in excused)]
+        return _paths(files, os.getcwd()) if self._shares_files else []
+
+    def _choose(self, job: Any, cores: int) -> tuple[Shell | Fork | Plain, str]:
+        why = self._why
+        if self._path == "shell":
+            if job.is_group():
+                why = "it is a group"
+            elif job.threads > cores:
+                why = f"its threads are cut to {cores}"
+            elif doubt := self._commands.doubt(job):
+                why = f"it {doubt}"
+            elif shell := self._commands.render(job):
+                return shell, ""
+            else:
+                why = "its command is very long"
+        if self._path != "plain" and self._argv:
+            return self._fork(job, cores), why
+        options = shlex.join([*self._options(cores), "--quiet", "progress", "rules", "host"])
+        return Plain(f"{self._executor.format_job_exec(job)} {options}"), why
+
+    def _fork(self, job: Any, cores: int) -> Fork:
+        return Fork(
+            argv=(*self._argv, *self._options(cores)),
+            targets=[(spec.rulename, dict(spec.wildcards_dict)) for spec in job.get_target_spec()],
+            attempt=job.attempt,
+            group_id=job.jobid if job.is_group() else None,
+            unneeded_temp_files=[
+                str.__str__(file) for file in self._workflow.dag.get_unneeded_temp_files(job)
+            ],
+            conda=sorted({conda for member in members(job) if (conda := self._commands.conda(member))}),
+        )
+
+    def _options(self, cores: int) -> list[str]:
+        options = ["--cores", str(cores), "--scheduler", "greedy"]
+        # Snakemake leaves this out, and its job would then follow a `workdir:` that the user has overridden.
+        if self._workflow.overwrite_workdir and self._workflow.storage_settings.assume_common_workdir:
+            options += ["--directory", self._workflow.workdir_init]
+        return options
+
+    @functools.cached_property
+    def _argv(self) -> tuple[str, ...]:
+        """What all jobs' commands have in common; nothing if only a shell can make sense of it."""
+        general = self._workflow.spawned_job_args_factory.general_args(self._executor.common_settings)
+        try:
+            words = shlex.split(general)
+        except ValueError:
+            return ()
+        return (
+            "--snakefile",
+            self._executor.get_snakefile(),
+            *words,
+            "--mode",
+            ExecMode.REMOTE.item_to_choice(),
+        )
+
+
+def _cores_to_claim(job: Any, cores: int) -> int:
+    """The ends of a pipe or service must run together, even on fewer cores than they have threads."""
+    is_joined = job.is_group() and any(member.is_pipe or member.is_service for member in job)
+    return max(cores, job.threads) if is_joined else cores
+
+
+def _paths(files: list[Any], folder: str) -> list[str]:
+    """Plain absolute paths. Files in storage are left to Snakemake, which knows where their copies are."""
+    return [
+        os.path.join(folder, str.__str__(file)) for file in files if not getattr(file, "is_storage", False)
+    ]

@@ -1,0 +1,127 @@
+"""Tell Snakemake how jobs ended, once this machine sees their files.
+
+It has a thread of its own, because Snakemake's callbacks take a lock that is held through all its
+post-processing, and because Snakemake would wait for a late file with every other job at a standstill.
+"""
+
+import queue
+import signal
+import textwrap
+import threading
+import time
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from snakemake_executor_plugin_hpcfarm.files import POLL_S, unseen
+from snakemake_executor_plugin_hpcfarm.tasks import Outcome, Shell, Task
+from snakemake_executor_plugin_hpcfarm.updates import Updates
+
+_TAIL_LINES = 25
+
+
+@dataclass(eq=False)
+class Flight:
+    """One attempt at a job, from its submission to its report."""
+
+    info: Any
+    task: Task
+    required: list[str]
+    updates: Updates
+    failure: str = ""
+    host: str = ""
+    awaited: list[str] = field(default_factory=list)
+    deadline: float = 0
+
+
+class Reporter:
+    def __init__(self, executor: Any) -> None:
+        self._executor = executor
+        self._ended: queue.SimpleQueue[tuple[Flight, Future[Outcome]] | None] = queue.SimpleQueue()
+        self._late: list[Flight] = []
+        self.flights: set[Flight] = set()
+        self._thread = threading.Thread(target=self._run, name="hpcfarm-reporter", daemon=True)
+        self._thread.start()
+
+    def follow(self, flight: Flight, future: Future[Outcome]) -> None:
+        self.flights.add(flight)
+        future.add_done_callback(lambda _: self._ended.put((flight, future)))
+
+    def stop(self) -> None:
+        """What has not been reported by now stays in `flights`."""
+        self._ended.put(None)
+        self._thread.join()
+
+    def fail(self, info: Any, message: str) -> None:
+        if info.job.is_group():  # Snakemake prints no message for these
+            self._executor.logger.error(f"Group job {info.job.name}: {message}")
+        self._executor.report_job_error(info, msg=message)
+
+    def _run(self) -> None:
+        next_look = 0.0
+        try:
+            while True:
+                with suppress(queue.Empty):
+                    if (ended := self._ended.get(timeout=POLL_S if self._late else None)) is None:
+                        return
+                    self._take_in(*ended)
+                if self._late and time.monotonic() >= next_look:
+                    self._late = [flight for flight in self._late if not self._try_to_report(flight)]
+                    next_look = time.monotonic() + POLL_S
+        except Exception as error:
+            self._executor.workflow.scheduler.executor_error_callback(error)
+
+    def _take_in(self, flight: Flight, future: Future[Outcome]) -> None:
+        if future.cancelled():
+            flight.failure = "The farm cancelled the job."
+        elif error := future.exception():
+            flight.failure = f"{type(error).__name__}: {error}"
+        else:
+            # Logs too: Snakemake would replace one that it cannot see with an empty file.
+            outcome = future.result()
+            flight.host, flight.awaited = outcome.host, outcome.made
+            if outcome.returncode:
+                flight.failure = _describe(outcome, flight.task)
+            else:
+                flight.awaited = list({*outcome.made, *flight.required})
+        flight.deadline = time.monotonic() + flight.task.latency_s
+        if not self._try_to_report(flight):
+            self._late.append(flight)
+
+    def _try_to_report(self, flight: Flight) -> bool:
+        flight.awaited = unseen(flight.awaited)
+        if flight.awaited and time.monotonic() < flight.deadline:
+            return False
+        if not flight.failure and (missing := set(flight.awaited).intersection(flight.required)):
+            flight.failure = (
+                f"The job succeeded on {flight.host}, but these outputs are missing after "
+                f"{flight.task.latency_s:g} s: {', '.join(sorted(missing))}. If the job writes them and the "
+                "file system is slow, raise --latency-wait."
+            )
+        self.flights.discard(flight)
+        if flight.failure:
+            flight.updates.restore_for_snakemake()
+            self.fail(flight.info, flight.failure)
+        else:
+            flight.updates.discard()
+            self._executor.report_job_success(flight.info)
+        return True
+
+
+def _describe(outcome: Outcome, task: Task) -> str:
+    code = outcome.returncode
+    subject = "The command" if isinstance(task.way, Shell) else "The job's Snakemake"
+    text = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with status {code}"
+    if code > 128 and code - 128 in signal.valid_signals():
+        text += f" ({_signal_name(code - 128)})"
+    text = f"{subject} {text} on {outcome.host}."
+    if code in (-signal.SIGKILL, 128 + signal.SIGKILL) or "SIGKILL" in outcome.output:
+        text += " That signal most often means that memory ran out: raise the rule's mem_mb."
+    if lines := outcome.output.strip().splitlines()[-_TAIL_LINES:]:
+        text += " The end of its output:\n" + textwrap.indent("\n".join(lines), " " * 8)
+    return text
+
+
+def _signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

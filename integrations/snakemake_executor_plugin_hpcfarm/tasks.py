@@ -1,0 +1,67 @@
+"""What travels between Snakemake and a slot: a `Task` out, an `Outcome` back."""
+
+from typing import NamedTuple
+
+THREAD_VARIABLES = (
+    *("OMP_NUM_THREADS", "GOTO_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
+    *("MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "NUMEXPR_NUM_THREADS"),
+)
+Variables = dict[str, str | None]
+"""Changes to the node's environment; None unsets."""
+
+
+class CondaEnv(NamedTuple):
+    base: str
+    address: str
+    hidden: tuple[str, ...]
+    """Variables that Snakemake keeps from commands in this environment."""
+
+
+class Shell(NamedTuple):
+    """A rule's command, rendered by Snakemake's main process, which has also prepared the job."""
+
+    command: str
+    executable: str
+    threads: int
+    tmpdir: str
+    """It may hold the node's `$VARIABLES`. Empty: the node's own."""
+    conda: CondaEnv | None
+
+
+class Fork(NamedTuple):
+    """A job for a process that has parsed the Snakefile with `argv`."""
+
+    argv: tuple[str, ...]
+    targets: list[tuple[str, dict[str, str]]]
+    """Rules, each with its wildcards."""
+    attempt: int
+    group_id: str | None
+    unneeded_temp_files: list[str]
+    conda: list[CondaEnv]
+
+
+class Plain(NamedTuple):
+    """Snakemake's own command for the job, in which `$0` stands for Python."""
+
+    command: str
+
+
+class Task(NamedTuple):
+    way: Shell | Fork | Plain
+    cwd: str | None
+    """None where the nodes share no folder with Snakemake."""
+    env: Variables
+    inputs: list[str]
+    products: list[str]
+    """Outputs, logs and benchmarks on the shared file system."""
+    latency_s: float
+
+
+class Outcome(NamedTuple):
+    returncode: int
+    """Negative for a signal."""
+    host: str
+    output: str
+    """The end of it."""
+    made: list[str]
+    """The products that the node could see as the job ended."""

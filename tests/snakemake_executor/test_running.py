@@ -1,0 +1,167 @@
+"""Order, limits, late files, lost workers and interruptions, on local workers."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.snakemake_executor.helper import LOCAL_FARM, finish, make, snakemake, start, wait_until, ways
+
+RANKED = """
+    onstart:
+        scheduler = workflow.scheduler
+        print("limit:", getattr(scheduler.job_rate_limiter, "max_jobs", None), type(scheduler).__name__)
+    rule all:
+        input: expand("{rank}/{n}", rank=["low", "high", "middle"], n=range(100))
+    for rank, priority in [("low", 0), ("high", 2), ("middle", 1)]:
+        rule:
+            name: rank
+            output: touch(rank + "/{n}")
+            priority: priority
+            resources: db=1
+            shell: "mkdir held; echo {rule} >> order; rmdir held"
+"""
+
+
+def test_priorities_and_global_resources_hold_without_a_rate_limit(tmp_path):
+    folder = make(tmp_path / "run", RANKED)
+    log = snakemake(folder, *LOCAL_FARM, "--resources", "db=1")
+    assert (folder / "order").read_text().split() == ["high"] * 100 + ["middle"] * 100 + ["low"] * 100
+    assert "limit: None _Incremental" in log
+
+
+def test_a_profile_gives_settings_and_the_users_scheduling_is_kept(tmp_path):
+    folder = make(tmp_path / "run", RANKED.replace("range(100)", "[1]").replace("echo {rule}", "echo $A $B"))
+    (folder / "site").mkdir()
+    (folder / "site/config.yaml").write_text(
+        "executor: hpcfarm\njobs: 1\nscheduler: ilp\nmax-jobs-per-timespan: 100/1s\n"
+        "hpcfarm-scheduler: local\nhpcfarm-cores: 1\nhpcfarm-progress: false\nhpcfarm-path: plain\n"
+        "hpcfarm-env: {A: from a table}\nhpcfarm-setup: [B=listed, export B]\n"
+        "default-resources: {slurm_partition: short, runtime: 60}\n"
+    )
+    log = snakemake(folder, "high/1", "low/1", "--profile", "site")
+    assert (folder / "order").read_text() == "from a table listed\n" * 2
+    assert "limit: 100 _Batching" in log
+    assert ways(log) == {"high": "plain", "low": "plain"}
+    assert log.count("slurm_partition has no effect on local workers") == 1
+
+
+def test_late_outputs_and_lost_workers_hold_up_no_other_job(tmp_path):
+    folder = make(
+        tmp_path / "run",
+        """
+        rule all:
+            input: "late", "step3", "ledger"
+        rule late:
+            output: "late"
+            priority: 1
+            shell: "touch late_ended"
+        for n in (1, 2, 3):
+            rule:
+                input: f"step{n - 1}" if n > 1 else []
+                output: f"step{n}"
+                shell: "until test -e late_ended; do sleep 0.1; done; touch {output}"
+        rule loses_its_worker:
+            input: "step3"
+            output: update("ledger")
+            shell: "echo spoilt >> {output}; echo $$ >> starts; exec sleep 200"
+        """,
+    )
+    (folder / "ledger").write_text("earlier\n")
+    run = start(folder, *LOCAL_FARM, "--latency-wait", "150", "--keep-going")
+    wait_until(lambda: (folder / "starts").exists() and (folder / "starts").read_text())
+    (folder / "late").touch()
+    job = psutil.Process(int((folder / "starts").read_text()))
+    worker = [parent for parent in job.parents() if "farmcore.worker" in parent.cmdline()][-1]
+    for process in [worker, *worker.children(recursive=True)]:
+        process.kill()
+    log = finish(run, folder, returncode=1)
+    assert re.search(rf"Error in rule loses_its_worker:\n +message: WorkerLost.*{os.uname().nodename}", log)
+    assert log.count("Error in rule") == 1 and "(Rule: late)" in log
+    assert len((folder / "starts").read_text().split()) == 1
+    assert (folder / "ledger").read_text() == "earlier\n"
+
+
+def test_ctrl_c_leaves_no_process_and_the_rerun_completes(tmp_path):
+    folder = make(
+        tmp_path / "run",
+        """
+        WAIT = "touch {output}; test -e go || {{ sleep 200 & echo $! >> pids; wait; }}; echo done > {output}"
+        rule all:
+            input: "direct", "forked"
+        rule direct:
+            output: "direct"
+            shell: "touch {output}; test -e go || {{ sleep 200 & echo $! >> pids; wait; }}; echo done > {output}"
+        rule forked:
+            output: "forked"
+            run: shell(WAIT)
+        """,
+    )
+    run = start(folder, *LOCAL_FARM)
+    wait_until(lambda: (folder / "pids").exists() and len((folder / "pids").read_text().split()) == 2)
+    processes = psutil.Process(run.pid).children(recursive=True)
+    assert {int(pid) for pid in (folder / "pids").read_text().split()} < {p.pid for p in processes}
+    os.killpg(run.pid, signal.SIGINT)
+    assert "Traceback" not in finish(run, folder, returncode=1)
+    wait_until(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in processes))
+    (folder / "go").touch()
+    snakemake(folder, *LOCAL_FARM, "--rerun-incomplete")
+    assert (folder / "direct").read_text() == (folder / "forked").read_text() == "done\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--immediate-submit", "--notemp"], "--immediate-submit cannot work"),
+        (["--hpcfarm-memory", "16"], "memory='16' is not a size"),
+        (["--set-resources", "last:mpi=srun"], "in rule last, the resource mpi='srun' cannot be honoured"),
+    ],
+)
+def test_bad_input_is_refused_before_any_job(tmp_path, arguments, message):
+    rules = "rule last:\n input: 'a'\n output: 'b'\n shell: 'touch b'\nrule first:\n output: 'a'\n shell: 'touch a'"
+    folder = make(tmp_path / "run", rules)
+    log = snakemake(folder, *LOCAL_FARM, *arguments, returncode=1)
+    assert message in log and "Traceback" not in log
+    assert not (folder / "a").exists()
+
+
+def test_an_unknown_snakemake_gets_the_plain_path(tmp_path):
+    rules = "import snakemake; snakemake.__version__ = '99.0'\nrule a:\n output: 'a'\n shell: 'echo 1 > a'"
+    folder = make(tmp_path / "run", rules)
+    log = snakemake(folder, *LOCAL_FARM)
+    assert "not been tested with Snakemake 99.0" in log
+    assert ways(log) == {"a": "plain"} and (folder / "a").read_text() == "1\n"
+
+
+def test_nodes_that_share_no_files_get_them_through_storage(tmp_path):
+    rules = "rule a:\n input: 'in'\n output: 'out'\n shell: '(cat {input}; pwd) > {output}'"
+    folder, shelf = make(tmp_path / "run", rules), tmp_path / "shelf"
+    shelf.mkdir()
+    (shelf / "in").write_text("given\n")
+    storage = "--default-storage-provider", "fs", "--default-storage-prefix", str(shelf)
+    snakemake(folder, *LOCAL_FARM, *storage, "--shared-fs-usage", "none")
+    given, workdir = (shelf / "out").read_text().split()
+    assert given == "given" and not Path(workdir).exists()
+
+
+def test_every_setting_is_a_flag_that_costs_other_runs_no_heavy_import():
+    script = """
+import dataclasses, sys, snakemake.cli, farmcore
+flags = snakemake.cli.get_argument_parser().format_help()
+assert all(f"--hpcfarm-{item.name.replace('_', '-')} " in flags for item in dataclasses.fields(farmcore.Settings))
+print(*sys.modules)
+"""
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"zmq", "cloudpickle", "msgspec", "cryptography", "rich", "farmcore.farm"} & set(modules)
+
+
+def test_without_snakemake_the_import_names_the_extra():
+    script = "import sys; sys.modules['snakemake_interface_executor_plugins'] = None\n"
+    script += "import snakemake_executor_plugin_hpcfarm"
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "pip install 'hpcfarm[snakemake]'" in run.stderr

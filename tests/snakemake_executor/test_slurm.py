@@ -1,0 +1,83 @@
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.snakemake_executor.helper import SLURM_FARM, finish, make, queued, snakemake, start, wait_until
+
+slurm = pytest.mark.testbed("slurm")
+EXAMPLE = Path(__file__).parents[2] / "examples/snakemake/run.py"
+
+
+def ever_submitted(run_dir):
+    """Slurm's own list of the jobs of the one farm that used this folder."""
+    (folder,) = (path for path in run_dir.iterdir() if path.is_dir() and not path.is_symlink())
+    command = ["squeue", "-h", "-r", "-t", "all", "-n", f"hpcfarm-{folder.name}", "-o", "%i"]
+    return subprocess.check_output(command, text=True).split()
+
+
+@slurm
+def test_200_jobs_go_through_two_scheduler_jobs_and_leave_none(tmp_path):
+    folder = make(
+        tmp_path / "run",
+        """
+        rule all:
+            input: expand("out/{n}", n=range(200))
+        rule square:
+            output: "out/{n}"
+            resources: runtime=30, mem_mb=lambda wildcards: 100 + int(wildcards.n)
+            shell: "echo $(( {wildcards.n} ** 2 )) $SLURM_JOB_ID > {output}"
+        """,
+    )
+    log = snakemake(
+        folder, *SLURM_FARM, "--hpcfarm-max-jobs", "2", "--hpcfarm-run-dir", str(tmp_path / "runs")
+    )
+    rows = [(folder / f"out/{n}").read_text().split() for n in range(200)]
+    assert [int(square) for square, _ in rows] == [n * n for n in range(200)]
+    ids = ever_submitted(tmp_path / "runs")
+    assert 1 <= len({job for _, job in rows}) <= len(ids) <= 2
+    assert not queued(ids)
+    assert "core-hours" in log
+
+
+@slurm
+def test_a_large_rule_gets_a_job_of_its_size_and_ctrl_c_empties_the_queue(tmp_path):
+    folder = make(
+        tmp_path / "run",
+        """
+        rule all:
+            input: "large", "waits"
+        rule large:
+            output: "large"
+            threads: 3
+            resources: runtime="6h", mem_mb=700, slurm_extra="'--comment=large --nice=3'"
+            shell: "(echo threads={threads}; scontrol show job $SLURM_JOB_ID) > job; mv job {output}; sleep 200"
+        rule waits:
+            output: "waits"
+            resources: slurm_extra="--begin=now+1hour"
+            shell: "touch {output}"
+        """,
+    )
+    run = start(folder, *SLURM_FARM, "--hpcfarm-run-dir", str(tmp_path / "runs"))
+    wait_until(lambda: (folder / "large").exists() and "BeginTime" in folder.with_suffix(".log").read_text())
+    job = dict(re.findall(r"(\S+?)=(\S+)", (folder / "large").read_text()))
+    ids = ever_submitted(tmp_path / "runs")
+    assert len(queued(ids)) == 2
+    os.killpg(run.pid, signal.SIGINT)
+    finish(run, folder, returncode=1)
+    assert not queued(ids)
+    assert (job["threads"], job["CPUs/Task"], job["Comment"], job["Nice"]) == ("3", "3", "large", "3")
+    assert job["TimeLimit"] >= "06:00:00"
+
+
+@pytest.mark.parametrize("scheduler", ["", pytest.param("slurm", marks=slurm)])
+def test_the_example(tmp_path, scheduler):
+    env = os.environ | ({"HPCFARM_SCHEDULER": scheduler} if scheduler else {})
+    run = subprocess.run([sys.executable, EXAMPLE], cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert "match a direct count" in run.stdout and (scheduler or "local") in run.stdout.lower()
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,97 @@
+"""A forked job must not be able to tell that the Snakefile was parsed before."""
+
+import os
+import subprocess
+
+import pytest
+
+from farmcore import Farm
+from snakemake_executor_plugin_hpcfarm import node
+from snakemake_executor_plugin_hpcfarm.node.conda import activation
+from snakemake_executor_plugin_hpcfarm.tasks import CondaEnv, Fork, Task
+from tests.snakemake_executor.helper import tools
+
+SNAKEFILE = """
+{top}
+PARSER = os.readlink("/proc/self")
+rule say:
+    output: "said/{{n}}"
+    run:
+        Path(output[0]).write_text(str({said}) + " " + PARSER)
+"""
+
+
+@pytest.fixture(scope="module")
+def slot():
+    with Farm(scheduler="local", cores=1) as farm:
+        yield farm
+
+
+@pytest.fixture
+def run_jobs(slot, tmp_path):
+    """Runs three jobs, and returns what each said and how many parses there were."""
+
+    def run(top, said, between=lambda: None):
+        (tmp_path / "Snakefile").write_text(SNAKEFILE.format(top=top, said=said))
+        argv = "--cores", "1", "--mode", "remote", "--scheduler", "greedy", "--nolock", "--no-hooks"
+        for n in "012":
+            fork = Fork(argv, [("say", {"n": n})], 1, None, [], [])
+            outcome = slot.submit(node.run, Task(fork, str(tmp_path), {}, [], [], 1)).result()
+            assert outcome.returncode == 0, outcome.output
+            between()
+        said, parses = zip(*((tmp_path / "said" / n).read_text().rsplit(" ", 1) for n in "012"), strict=True)
+        return list(said), len(set(parses))
+
+    return run
+
+
+def test_a_plain_snakefile_is_parsed_once_and_jobs_share_no_state(run_jobs, tmp_path):
+    (tmp_path / "own.py").write_text("seen = []")
+    (tmp_path / "samples.tsv").write_text("name\na\n")
+    top = "import own, pandas\nTABLE = pandas.read_csv('samples.tsv')"
+    assert run_jobs(top, "own.seen.append(1) or own.seen + list(TABLE.name)") == (["[1, 'a']"] * 3, 1)
+
+
+@pytest.mark.parametrize(
+    ("top", "expected"),
+    [
+        ("X = len(glob_wildcards('said/{n}').n)", ["0", "1", "2"]),
+        ("X = Path('said/1').exists()", ["False", "False", "True"]),
+        ("X = open('note').read()", ["", "+", "++"]),
+        ("import subprocess; X = subprocess.getoutput('cat note')", ["", "+", "++"]),
+    ],
+)
+def test_what_the_top_level_reads_is_current(run_jobs, tmp_path, top, expected):
+    note = tmp_path / "note"
+    note.touch()
+    assert run_jobs(top, "X", lambda: note.write_text(note.read_text() + "+"))[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("top", "said", "n_distinct"),
+    [
+        ("import random; random.seed(1)", "random.random()", 1),
+        ("import numpy; numpy.random.seed(1)", "numpy.random.rand()", 1),
+        ("import numpy; rng = numpy.random.default_rng()", "rng.random()", 3),
+        ("import pandas, numpy", "numpy.random.rand()", 3),
+        ("import uuid; NAME = uuid.uuid4()", "NAME", 3),
+        ("HANDLE = open('Snakefile', 'rb', buffering=0)", "HANDLE.read(9)", 1),
+        (
+            "from concurrent.futures import ThreadPoolExecutor as Pool; pool = Pool(1); pool.submit(int)",
+            "pool.submit(int).result(30)",
+            1,
+        ),
+    ],
+)
+def test_random_state_handles_and_threads_are_each_jobs_own(run_jobs, top, said, n_distinct):
+    assert len(set(run_jobs(top, said)[0])) == n_distinct
+
+
+def test_conda_is_started_again_only_if_its_answer_could_differ():
+    conda = CondaEnv(str(tools()), str(tools()), ())
+    code = activation(conda, "/bin/bash", Task(None, None, {}, [], [], 0))
+    for path, asks in (os.environ["PATH"], False), (f"/other:{os.environ['PATH']}", True):
+        command = ["/bin/bash", "-xc", f"{code}; echo $CONDA_PREFIX"]
+        run = subprocess.run(command, env=os.environ | {"PATH": path}, capture_output=True, text=True)
+        assert run.stdout == f"{tools()}\n"
+        assert ("shell.posix" in run.stderr) == asks
