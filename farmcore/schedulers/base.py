@@ -114,7 +114,7 @@ class Scheduler(ABC):
 
     @abstractmethod
     def status(self, ids: Sequence[str]) -> dict[str, JobStatus]:
-        """The state of these jobs, from one query. An id that is left out is unknown. Raises `Unavailable`."""
+        """The state of these jobs, from one query. An id left out is unknown. Raises `Unavailable`."""
 
     @abstractmethod
     def cancel(self, ids: Sequence[str]) -> None:

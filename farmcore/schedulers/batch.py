@@ -8,6 +8,7 @@ A subclass supplies commands, patterns and parsers. Three rules keep jobs from b
   by it before the next submit and at the end.
 """
 
+import math
 import os
 import re
 import shlex
@@ -45,6 +46,7 @@ class _Job:
     output: Path
     submitted_at: float
     seen: JobStatus | None = None
+    expires_at: float = math.inf
 
     @property
     def has_ended(self) -> bool:
@@ -226,12 +228,16 @@ class BatchScheduler(DirectiveScheduler):
         if status is None:
             if job and not job.seen and time.monotonic() - job.submitted_at < self.late_s:
                 return None
-            status = JobStatus("ended", "no longer in the queue")
+            expired = job and time.monotonic() >= job.expires_at
+            status = JobStatus("ended", "no longer in the queue", "walltime" if expired else "")
         elif job and job.seen and job.seen.state != "pending" and status.state == "pending":
             status = JobStatus("ended", "put back in the queue", "preempted")
             self.mark_stuck(job_id)
         if job:
             job.seen = status
+            job.expires_at = (
+                math.inf if status.seconds_left is None else time.monotonic() + status.seconds_left
+            )
         return status
 
     def mark_stuck(self, job_id: str) -> None:

@@ -1,6 +1,7 @@
 """What `scheduler="auto"` picks. It goes by what is installed and asks no controller, which may be down."""
 
 import os
+import re
 from shutil import which
 
 from farmcore.schedulers.base import Unavailable
@@ -42,7 +43,7 @@ def _kind_of_qsub(qsub: str) -> str:
         return "pbs"
     if said.lower().startswith("version:"):
         return "torque"
-    if "SGE_ROOT" in os.environ or "SGE_ROOT" in said or "GE " in said or "invalid option argument" in said:
+    if "SGE_ROOT" in os.environ or re.search(r"SGE_ROOT|qmaster|GE \d|invalid option argument", said):
         return "sge"
     raise ValueError(
         f"Cannot tell which scheduler {qsub} belongs to: `qsub --version` said {said!r}. "

@@ -54,7 +54,7 @@ class Logins:
 
     def keeper_argv(self, host: str, job: int) -> list[str]:
         """The argument to bash is only there to be seen in the host's process list."""
-        return [*ssh_argv(host, self._settings), f"bash -s {self._job_name}/{job}"]
+        return [*ssh_argv(host, self._settings), f"bash -s {self._job_name}/{host}/{job}"]
 
     def loads(self, hosts: Sequence[str]) -> dict[str, float]:
         """Load averages. A host that does not tell has failed."""
@@ -69,7 +69,7 @@ class Logins:
 
     def find(self, hosts: Iterable[str]) -> dict[str, set[int]]:
         """The numbers of the live jobs on each of these hosts that answers."""
-        outcomes = self._ask(dict.fromkeys(hosts, f"set -o pipefail; {self._keepers('[0-9]+')}"))
+        outcomes = self._ask({host: f"set -o pipefail; {self._keepers(host, '[0-9]+')}" for host in hosts})
         return {
             host: set(map(int, re.findall(r"^\d+ job (\d+)$", outcome.out, re.MULTILINE)))
             for host, outcome in outcomes.items()
@@ -78,16 +78,16 @@ class Logins:
 
     def kill(self, jobs: Mapping[str, Sequence[int]]) -> None:
         """End these jobs of these hosts. Raises `Unavailable`."""
-        lists = {host: self._keepers("|".join(map(str, numbers))) for host, numbers in jobs.items()}
+        lists = {host: self._keepers(host, "|".join(map(str, numbers))) for host, numbers in jobs.items()}
         scripts = {host: f"kill $({keepers} | cut -d' ' -f1); true" for host, keepers in lists.items()}
         if problems := {host: outcome for host, outcome in self._ask(scripts).items() if outcome.code}:
             reasons = [f"{host}: {outcome.text}" for host, outcome in problems.items()]
             commands = [f"ssh {host} pkill -f {self._job_name}/" for host in problems]
             raise Unavailable("\n".join(["Jobs could not be cancelled:", *reasons, "By hand:", *commands]))
 
-    def _keepers(self, numbers: str) -> str:
+    def _keepers(self, host: str, numbers: str) -> str:
         """A pipeline that prints "PID job NUMBER" for the jobs whose numbers match."""
-        line = f"^ *([0-9]+) .*bash -s {self._job_name}/({numbers})$"
+        line = f"^ *([0-9]+) .*bash -s {self._job_name}/{host}/({numbers})$"
         return f"ps -A -ww -o pid= -o args= | sed -En 's,{line},\\1 job \\2,p'"
 
     def _ask(self, scripts: Mapping[str, str]) -> dict[str, Outcome]:

@@ -70,4 +70,4 @@ def _refusal(least: Shape, queue: str, allowed: list[Node], nodes: list[Node]) -
 
 def _offer(node: Node, need: Shape) -> str:
     most = node.trim(need)
-    return f"{most}, no GPU" if need.gpus and not most.gpus else str(most)
+    return "no GPU" if need.gpus and not most.gpus else str(most)

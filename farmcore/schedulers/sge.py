@@ -5,6 +5,7 @@ import pwd
 import re
 import time
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import ClassVar
 from xml.etree import ElementTree
@@ -12,7 +13,7 @@ from xml.etree import ElementTree
 from farmcore.runs.folder import RunFolder
 from farmcore.schedulers.base import Cause, JobRequest, JobStatus, Unavailable
 from farmcore.schedulers.batch import BatchScheduler
-from farmcore.schedulers.commands import Outcome
+from farmcore.schedulers.commands import Outcome, clock_seconds
 from farmcore.settings import Settings
 
 # In order of preference: h_vmem also limits address space, of which Python's libraries take far more
@@ -111,7 +112,7 @@ class GridEngine(BatchScheduler):
     def _queue(self) -> Iterator[ElementTree.Element]:
         """`qstat -j` answers alike for a job that is gone and a master that is down, so all are listed."""
         user = pwd.getpwuid(os.getuid()).pw_name
-        output = self.run(["qstat", "-xml", "-s", "prs", "-u", user]).checked()
+        output = self.run(["qstat", "-xml", "-r", "-s", "prs", "-u", user]).checked()
         try:
             root = ElementTree.fromstring(output[max(0, output.find("<?xml")) :])
         except ElementTree.ParseError:
@@ -125,23 +126,38 @@ class GridEngine(BatchScheduler):
         found: dict[str, JobStatus] = {}
         for job in self._queue():
             if (number := job.findtext("JB_job_number", "")) in wanted:
-                found |= dict.fromkeys(_ids(job), self._status(number, job.findtext("state", "")))
+                found |= dict.fromkeys(_ids(job), self._status(number, job))
         return found
 
-    def _status(self, number: str, state: str) -> JobStatus:
+    def _status(self, number: str, job: ElementTree.Element) -> JobStatus:
+        state = job.findtext("state", "")
         if "E" in state:
             return JobStatus("ended", f"{state}: {self._error(number)}", "unstartable")
         if "q" in state and "h" in state:
             return JobStatus("ended", f"{state}: held", "unstartable")
         if "q" in state:
             return JobStatus("pending", self._why_pending(number))
-        return JobStatus("suspended", state) if set(state) & set("sST") else JobStatus("running")
+        if set(state) & set("sST"):
+            return JobStatus("suspended", state)
+        return JobStatus("running", seconds_left=self._seconds_left(job))
+
+    def _seconds_left(self, job: ElementTree.Element) -> float | None:
+        """By the job's own limit, which may be the site's default, or else by its queue's."""
+        limit = job.findtext("hard_request[@name='h_rt']")
+        if not limit:
+            queue = self._qconf("-sq", job.findtext("queue_name", "").partition("@")[0])
+            limit = "".join(re.findall(r"^h_rt +([\d:]+)", queue, re.MULTILINE))
+        seconds = int(limit) if limit.isdecimal() else clock_seconds(limit)
+        started = job.findtext("JAT_start_time")
+        return (
+            datetime.fromisoformat(started).timestamp() + seconds - time.time()
+            if seconds and started
+            else None
+        )
 
     def _error(self, number: str) -> str:
         if number not in self._errors:
-            said = re.search(
-                r"^error reason[\s\d]*: *(.*)", self.run(["qstat", "-j", number]).out, re.MULTILINE
-            )
+            said = re.search(r"error reason[\s\d]*: *(.*)", self.run(["qstat", "-j", number]).out)
             self._errors[number] = said[1] if said else "see `qstat -j`"
         return self._errors[number]
 
@@ -155,7 +171,7 @@ class GridEngine(BatchScheduler):
 
     def history(self, wholes: Sequence[str]) -> dict[str, JobStatus]:
         found = {}
-        for block in self.run(["qacct", "-j", self.job_name], timeout_s=15).out.split("=" * 20):
+        for block in self.run(["qacct", "-j", f"{self.job_name}*"], timeout_s=15).out.split("=" * 20):
             record = dict(re.findall(r"^(\w+) +(.*?) *$", block, re.MULTILINE))
             if "exit_status" in record:
                 task = f".{record['taskid']}" if record["taskid"].isdecimal() else ""

@@ -1,7 +1,7 @@
 """A pool of plain hosts. A job is one ssh connection, which carries the script, the ticket and the log.
 
 A dropped connection does not end the job, whose worker has a connection of its own to the master. Such a job
-is looked for, and cancelled, by its name in the host's process list. A host where ssh failed gets no more jobs.
+is looked for, and cancelled, by its name in the host's process list. A host where ssh failed is given up.
 """
 
 import math
@@ -97,12 +97,11 @@ class SshPool(ProcessScheduler):
         """Those of the hosts that work and are within their load limit."""
         failed = self._logins.failed
         limited = [host for host in hosts if host.load and self._has_room(host, request)]
-        loads = self._logins.loads(
-            [h.name for h in limited if not request.shape.host and h.name not in failed]
-        )
+        asked = [host.name for host in limited if host.name not in failed]
+        loads = {} if request.shape.host else self._logins.loads(asked)
         if not (working := [host for host in hosts if host.name not in failed]):
             reasons = "".join(f"\n{host.name}: {failed[host.name]}" for host in hosts)
-            raise SubmitError(f"ssh failed, and is not tried again. It must work without a prompt.{reasons}")
+            raise SubmitError(f"ssh failed, and is not tried again. It must ask for nothing.{reasons}")
         self._warn_of_failures()
         if calm := [host for host in working if loads.get(host.name, 0) <= host.load]:
             return calm

@@ -4,6 +4,7 @@ A name is looked up along the search path and then among the built-in templates.
 its own name gets the next one along, so a user's `slurm.j2` can build on the site's, and that on ours.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from functools import cache
@@ -87,7 +88,8 @@ def _read(name: str) -> str:
         raise ValueError(f"Template {path} cannot be read: {error.strerror}") from None
     if not text.strip():
         raise ValueError(f'Template {path} is empty. Start it with a line such as {{% extends "slurm" %}}')
-    return text
+    # A block that is written on one line would run into the next directive.
+    return re.sub(r"(?<!\n)(?<!%})(?={%\s*endblock)", "\n", text)
 
 
 def _check_blocks(environment: _Environment, name: str) -> set[str]:

@@ -1,0 +1,73 @@
+"""Which scheduler a name, or `auto`, gives."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from farmcore import Settings
+from farmcore.schedulers import names, resolve_name
+from tests.schedulers.sites import on
+
+
+def only(site, monkeypatch, *commands):
+    for name in commands:
+        site.command(name, "exit 1")
+    monkeypatch.setenv("PATH", str(site.path / "bin"))
+    monkeypatch.delenv("SGE_ROOT", raising=False)
+
+
+@pytest.mark.parametrize(
+    ("commands", "name"),
+    [("", "local"), ("sbatch qsub bsub", "slurm"), ("bsub", "lsf"), ("condor_submit", "htcondor")],
+)
+def test_auto_goes_by_the_commands_even_if_they_fail(site, monkeypatch, commands, name):
+    only(site, monkeypatch, *commands.split())
+    assert resolve_name(Settings()) == name
+    assert resolve_name(Settings(hosts="a b")) == "ssh"
+
+
+@on("sge", "pbs", "torque")
+def test_auto_tells_the_kinds_of_qsub_apart(site, monkeypatch):
+    if site.name == "sge":
+        site.command("qsub", f'PATH=/usr/bin:/bin exec {shutil.which("qsub")} "$@"')
+    with monkeypatch.context() as patch:
+        only(site, patch)
+        assert resolve_name(Settings()) == site.name
+
+
+def test_auto_does_not_guess(site, monkeypatch):
+    only(site, monkeypatch)
+    with pytest.raises(ValueError, match="queue can only be meant for a cluster"):
+        resolve_name(Settings(queue="long"))
+    only(site, monkeypatch, "qsub")
+    with pytest.raises(ValueError, match="Set scheduler to 'sge', 'pbs' or 'torque'"):
+        resolve_name(Settings())
+
+
+def test_an_unknown_name_gets_the_nearest():
+    with pytest.raises(ValueError, match=r"Did you mean 'slurm'\? The schedulers are: auto, serial, local"):
+        resolve_name(Settings(scheduler="SLRUM"))
+
+
+def test_a_plug_in_must_be_a_scheduler(site, monkeypatch):
+    (site.path / "wrong-1.dist-info").mkdir()
+    (site.path / "wrong-1.dist-info/METADATA").write_text("Name: wrong\n")
+    (site.path / "wrong-1.dist-info/entry_points.txt").write_text("[hpcfarm.schedulers]\nwrong = os:getpid\n")
+    monkeypatch.syspath_prepend(site.path)
+    assert "wrong" in names()
+    with pytest.raises(TypeError, match="not a subclass"):
+        site.scheduler(scheduler="wrong")
+
+
+def test_local_loads_no_template_engine(tmp_path):
+    code = f"""
+import sys
+from farmcore.runs.folder import RunFolder
+from farmcore.schedulers import create_scheduler
+from farmcore.settings import Settings
+create_scheduler(Settings(scheduler="local"), RunFolder.create({str(tmp_path)!r}))
+print({{"jinja2", "tenacity", "psutil"}} & set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
