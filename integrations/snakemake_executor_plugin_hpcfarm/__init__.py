@@ -9,6 +9,7 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError("The hpcfarm executor needs Snakemake: pip install 'hpcfarm[snakemake]'") from error
 
+from snakemake_executor_plugin_hpcfarm import variables  # noqa: F401 (it notes the environment of this moment)
 from snakemake_executor_plugin_hpcfarm.executor import Executor
 from snakemake_executor_plugin_hpcfarm.flags import ExecutorSettings
 

@@ -12,12 +12,12 @@ from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 from farmcore import Farm, FarmError, Options, Resources, Settings, scheduler_name
 from snakemake_executor_plugin_hpcfarm import internals, node
 from snakemake_executor_plugin_hpcfarm.flags import PATHS, farm_arguments
-from snakemake_executor_plugin_hpcfarm.needs import needs, slurm_names
+from snakemake_executor_plugin_hpcfarm.needs import needs, resources_of, slurm_names
 from snakemake_executor_plugin_hpcfarm.news import News
 from snakemake_executor_plugin_hpcfarm.plans import Planner, members
 from snakemake_executor_plugin_hpcfarm.reporter import Flight, Reporter
-from snakemake_executor_plugin_hpcfarm.tasks import Variables
 from snakemake_executor_plugin_hpcfarm.updates import Updates
+from snakemake_executor_plugin_hpcfarm.variables import Changes
 
 if TYPE_CHECKING:
     from snakemake_executor_plugin_hpcfarm.executor import Executor
@@ -56,12 +56,12 @@ class Dispatcher:
     def run(self, jobs: list[Any]) -> None:
         if not self._farm:
             self._start()
-        env = self._executor.job_environment()
+        changes = Changes.since_start(self._executor.envvars())
         for job in sorted(jobs, key=lambda job: -job.priority):
             self._executor.run_job_pre(job)
             info = SubmittedJobInfo(job)
             self._executor.report_job_submission(info)
-            self._submit(info, env)
+            self._submit(info, changes)
 
     def close(self) -> None:
         """End the farm. Jobs that are still out, after Ctrl-C or an error of Snakemake's, are killed."""
@@ -123,13 +123,13 @@ class Dispatcher:
         jobs = {job.rule.name: job for job in self._workflow.dag.needrun_jobs() if not job.is_local}
         for name, job in jobs.items():
             try:
-                with suppress(InputFunctionException):  # it may need files that do not exist yet
+                with suppress(InputFunctionException, WorkflowError):  # they may need files yet to be made
                     self._needs(job)
             except ValueError as error:
                 raise WorkflowError(f"hpcfarm: in rule {name}, {error}.") from None
 
     def _needs(self, job: Any) -> Resources:
-        resources = dict(job.resources.items())
+        resources = resources_of(job)
         if self._scheduler != "slurm" and (names := slurm_names(resources)):
             if self._scheduler not in _ON_THIS_MACHINE:
                 raise ValueError(
@@ -142,12 +142,12 @@ class Dispatcher:
             resources = {name: value for name, value in resources.items() if name not in names}
         return _needs(tuple(resources.items()), self._most_cores, self._settings.cores or 1, self._directives)
 
-    def _submit(self, info: Any, env: Variables) -> None:
+    def _submit(self, info: Any, changes: Changes) -> None:
         job = info.job
         updates = Updates(members(job), self._workflow.persistence)
         try:
             wanted = self._needs(job)
-            task = self._planner.plan(job, wanted.cores or 1, env)
+            task = self._planner.plan(job, wanted.cores or 1, changes)
             future = self._options(job.name, wanted, job.priority).submit(node.run, task)
         except (ValueError, FarmError, WorkflowError, RuleException) as error:
             updates.restore_for_snakemake()

@@ -8,9 +8,6 @@ from snakemake_interface_common.exceptions import WorkflowError
 from snakemake_interface_executor_plugins.executors.real import RealExecutor
 from snakemake_interface_executor_plugins.settings import ExecMode, SharedFSUsage
 
-# Snakemake imports plug-ins before it reads a Snakefile, so what differs from this is the workflow's doing.
-_ENVIRON_AT_START = dict(os.environ)
-
 
 class Executor(RealExecutor):  # type: ignore[misc]
     """Not a `RemoteExecutor`, which polls: here each job is reported as it ends."""
@@ -42,12 +39,6 @@ class Executor(RealExecutor):  # type: ignore[misc]
 
     def cancel(self) -> None:
         self._dispatcher.close()
-
-    def job_environment(self) -> dict[str, str | None]:
-        """Declared variables, and what the workflow has set or unset (None). The rest stays the node's."""
-        now = dict(os.environ)
-        changed = dict(now.items() - _ENVIRON_AT_START.items())
-        return {**dict.fromkeys(_ENVIRON_AT_START.keys() - now.keys()), **changed, **self.envvars()}
 
     def shares(self, *usages: SharedFSUsage) -> bool:
         """Whether the user lets Snakemake assume that the nodes see all of these."""

@@ -36,6 +36,15 @@ _NOT_IN_EXTRA = {
 _REMEDIES = {option: remedy for remedy, options in _NOT_IN_EXTRA.items() for option in options.split()}
 
 
+def resources_of(job: Any) -> dict[str, Any]:
+    """Snakemake adds up every number of a group's jobs, also those that are no amounts."""
+    resources = dict(job.resources.items())
+    if job.is_group():
+        for name in resources.keys() & {*_TASKS, "slurm_account", "mem_mb_per_cpu"}:
+            resources[name] = max(filter(None, (member.resources.get(name) for member in job)), default=0)
+    return resources
+
+
 def slurm_names(resources: Mapping[str, Any]) -> list[str]:
     """The resources among these that mean something to Slurm alone."""
     return [name for name in _SLURM_ONLY if resources.get(name)]

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from snakemake.io import is_flagged
 from snakemake_interface_executor_plugins.settings import ExecMode, SharedFSUsage
 
-from snakemake_executor_plugin_hpcfarm.tasks import Fork, Plain, Shell, Task, Variables
+from snakemake_executor_plugin_hpcfarm.tasks import Fork, Plain, Shell, Task
+from snakemake_executor_plugin_hpcfarm.variables import Changes
 
 if TYPE_CHECKING:
     from snakemake_executor_plugin_hpcfarm.executor import Executor
@@ -43,7 +44,7 @@ class Planner:
 
             self._commands = Commands(self._workflow)
 
-    def plan(self, job: Any, cores: int, env: Variables) -> Task:
+    def plan(self, job: Any, cores: int, changes: Changes) -> Task:
         """For a job that is about to be submitted with this many cores."""
         way, why = self._choose(job, self._executor.cores or _cores_to_claim(job, cores))
         if (note := (job.name, type(way), why)) not in self._said:
@@ -63,7 +64,7 @@ class Planner:
             [file for member in members(job) for file in member.products()] if self._shares_files else []
         )
         latency_s = self._workflow.execution_settings.latency_wait
-        return Task(way, cwd, env, _paths(inputs, here), _paths(products, here), latency_s)
+        return Task(way, cwd, changes, _paths(inputs, here), _paths(products, here), latency_s)
 
     def required(self, job: Any) -> list[str]:
         """The files for which Snakemake would stop everything and wait, once told that the job succeeded."""

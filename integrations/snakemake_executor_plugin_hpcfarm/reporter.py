@@ -40,6 +40,7 @@ class Reporter:
         self._executor = executor
         self._ended: queue.SimpleQueue[tuple[Flight, Future[Outcome]] | None] = queue.SimpleQueue()
         self._late: list[Flight] = []
+        self._has_explained = False
         self.flights: set[Flight] = set()
         self._thread = threading.Thread(target=self._run, name="hpcfarm-reporter", daemon=True)
         self._thread.start()
@@ -81,6 +82,7 @@ class Reporter:
             # Logs too: Snakemake would replace one that it cannot see with an empty file.
             outcome = future.result()
             flight.host, flight.awaited = outcome.host, outcome.made
+            self._explain_slowness(outcome.doubt)
             if outcome.returncode:
                 flight.failure = _describe(outcome, flight.task)
             else:
@@ -88,6 +90,11 @@ class Reporter:
         flight.deadline = time.monotonic() + flight.task.latency_s
         if not self._try_to_report(flight):
             self._late.append(flight)
+
+    def _explain_slowness(self, doubt: str) -> None:
+        if doubt and not self._has_explained:
+            self._has_explained = True
+            self._executor.logger.info(f"hpcfarm: each fork parses the Snakefile anew, because it {doubt}.")
 
     def _try_to_report(self, flight: Flight) -> bool:
         flight.awaited = unseen(flight.awaited)

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
+from snakemake_executor_plugin_hpcfarm.variables import Changes, Variables
+
 THREAD_VARIABLES = (
     *("OMP_NUM_THREADS", "GOTO_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
     *("MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "NUMEXPR_NUM_THREADS"),
 )
-Variables = dict[str, str | None]
-"""Changes to the node's environment; None unsets."""
 
 
 class CondaEnv(NamedTuple):
@@ -50,11 +50,15 @@ class Task(NamedTuple):
     way: Shell | Fork | Plain
     cwd: str | None
     """None where the nodes share no folder with Snakemake."""
-    env: Variables
+    changes: Changes
     inputs: list[str]
     products: list[str]
     """Outputs, logs and benchmarks on the shared file system."""
     latency_s: float
+
+    @property
+    def env(self) -> Variables:
+        return self.changes.for_this_node()
 
 
 class Outcome(NamedTuple):
@@ -65,3 +69,5 @@ class Outcome(NamedTuple):
     """The end of it."""
     made: list[str]
     """The products that the node could see as the job ended."""
+    doubt: str
+    """What the Snakefile's top level does that keeps jobs from sharing a parse of it."""

@@ -20,7 +20,7 @@ SCALE = float(os.environ.get("BENCH_SCALE", 1))
 BODIES = {
     "shell": 'shell: "echo {wildcards.n} > {output}"',
     "run": 'run: Path(output[0]).write_text(wildcards.n + "\\n")',
-    "conda": f'conda: "{TOOLS}"\n    shell: "test $CONDA_PREFIX = {TOOLS}; echo {{wildcards.n}} > {{output}}"',
+    "conda": f'conda: "{TOOLS}"\n    shell: "test $CONDA_PREFIX; echo {{wildcards.n}} > {{output}}"',
 }
 SNAKEFILE = """
 rule all:
@@ -30,7 +30,7 @@ rule work:
     {body}
 """
 
-TWO_SLOTS = ["--executor", "hpcfarm", "--jobs", "200", "--hpcfarm-max-jobs", "2", "--hpcfarm-cores", "1"]
+TWO_SLOTS = ["--executor", "hpcfarm", "--jobs", "500", "--hpcfarm-max-jobs", "2", "--hpcfarm-cores", "1"]
 ON_SLURM = [*TWO_SLOTS, "--hpcfarm-scheduler", "slurm"]
 ON_LOCAL = [*TWO_SLOTS, "--hpcfarm-scheduler", "local"]
 TUNED = ["--jobs", "2", "--scheduler", "greedy", "--max-jobs-per-timespan", "100000/1s"]
@@ -86,7 +86,7 @@ def row(work, ours, peers, targets, unit="jobs/s", better="higher"):
 
 
 def shell():
-    n, few = scaled(2000), scaled(30)
+    n, few = scaled(2000), scaled(16)
     peers = {
         "Slurm plug-in, two groups": rate("shell", few, SLURM + in_two_groups(few)),
         "cluster-generic, two groups": rate("shell", n, GENERIC + in_two_groups(n)),

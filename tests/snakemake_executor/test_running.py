@@ -91,17 +91,17 @@ def test_ctrl_c_leaves_no_process_and_the_rerun_completes(tmp_path):
     folder = make(
         tmp_path / "run",
         """
-        WAIT = "touch {output}; test -e go || {{ sleep 200 & echo $! >> pids; wait; }}; echo done > {output}"
         rule all:
             input: "direct", "forked"
         rule direct:
             output: "direct"
-            shell: "touch {output}; test -e go || {{ sleep 200 & echo $! >> pids; wait; }}; echo done > {output}"
+            shell: "bash wait.sh > {output}"
         rule forked:
             output: "forked"
-            run: shell(WAIT)
+            run: shell("bash wait.sh > {output}")
         """,
     )
+    (folder / "wait.sh").write_text("test -e go || { sleep 200 & echo $! >> pids; wait; }; echo done")
     run = start(folder, *LOCAL_FARM)
     wait_until(lambda: (folder / "pids").exists() and len((folder / "pids").read_text().split()) == 2)
     processes = psutil.Process(run.pid).children(recursive=True)
@@ -123,7 +123,8 @@ def test_ctrl_c_leaves_no_process_and_the_rerun_completes(tmp_path):
     ],
 )
 def test_bad_input_is_refused_before_any_job(tmp_path, arguments, message):
-    rules = "rule last:\n input: 'a'\n output: 'b'\n shell: 'touch b'\nrule first:\n output: 'a'\n shell: 'touch a'"
+    rules = "rule last:\n input: 'a'\n output: 'b'\n shell: 'touch b'\n"
+    rules += "rule first:\n output: 'a'\n shell: 'touch a'"
     folder = make(tmp_path / "run", rules)
     log = snakemake(folder, *LOCAL_FARM, *arguments, returncode=1)
     assert message in log and "Traceback" not in log
@@ -153,7 +154,8 @@ def test_every_setting_is_a_flag_that_costs_other_runs_no_heavy_import():
     script = """
 import dataclasses, sys, snakemake.cli, farmcore
 flags = snakemake.cli.get_argument_parser().format_help()
-assert all(f"--hpcfarm-{item.name.replace('_', '-')} " in flags for item in dataclasses.fields(farmcore.Settings))
+for item in dataclasses.fields(farmcore.Settings):
+    assert f"--hpcfarm-{item.name.replace('_', '-')} " in flags
 print(*sys.modules)
 """
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()

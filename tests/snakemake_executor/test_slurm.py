@@ -55,7 +55,7 @@ def test_a_large_rule_gets_a_job_of_its_size_and_ctrl_c_empties_the_queue(tmp_pa
             output: "large"
             threads: 3
             resources: runtime="6h", mem_mb=700, slurm_extra="'--comment=large --nice=3'"
-            shell: "(echo threads={threads}; scontrol show job $SLURM_JOB_ID) > job; mv job {output}; sleep 200"
+            shell: "(echo threads={threads}; scontrol show job $SLURM_JOB_ID) >job; mv job large; sleep 200"
         rule waits:
             output: "waits"
             resources: slurm_extra="--begin=now+1hour"

@@ -9,6 +9,7 @@ from farmcore import Farm
 from snakemake_executor_plugin_hpcfarm import node
 from snakemake_executor_plugin_hpcfarm.node.conda import activation
 from snakemake_executor_plugin_hpcfarm.tasks import CondaEnv, Fork, Task
+from snakemake_executor_plugin_hpcfarm.variables import Changes
 from tests.snakemake_executor.helper import tools
 
 SNAKEFILE = """
@@ -36,7 +37,7 @@ def run_jobs(slot, tmp_path):
         argv = "--cores", "1", "--mode", "remote", "--scheduler", "greedy", "--nolock", "--no-hooks"
         for n in "012":
             fork = Fork(argv, [("say", {"n": n})], 1, None, [], [])
-            outcome = slot.submit(node.run, Task(fork, str(tmp_path), {}, [], [], 1)).result()
+            outcome = slot.submit(node.run, Task(fork, str(tmp_path), Changes({}, {}), [], [], 1)).result()
             assert outcome.returncode == 0, outcome.output
             between()
         said, parses = zip(*((tmp_path / "said" / n).read_text().rsplit(" ", 1) for n in "012"), strict=True)
@@ -89,7 +90,7 @@ def test_random_state_handles_and_threads_are_each_jobs_own(run_jobs, top, said,
 
 def test_conda_is_started_again_only_if_its_answer_could_differ():
     conda = CondaEnv(str(tools()), str(tools()), ())
-    code = activation(conda, "/bin/bash", Task(None, None, {}, [], [], 0))
+    code = activation(conda, "/bin/bash", Task(None, None, Changes({}, {}), [], [], 0))
     for path, asks in (os.environ["PATH"], False), (f"/other:{os.environ['PATH']}", True):
         command = ["/bin/bash", "-xc", f"{code}; echo $CONDA_PREFIX"]
         run = subprocess.run(command, env=os.environ | {"PATH": path}, capture_output=True, text=True)

@@ -5,6 +5,7 @@ import gc
 import importlib
 import logging
 import os
+import platform
 import shutil
 import sys
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from snakemake_executor_plugin_hpcfarm.tasks import Fork
 BASH = shutil.which("bash") or "sh"
 
 # What Snakemake would otherwise import anew in every job.
-_LATE_IMPORTS = ("snakemake.executors.local", "snakemake.executors.touch", "snakemake.spawn_jobs")
+_LATE_IMPORTS = ("graphlib", "snakemake.executors.local", "snakemake.executors.touch", "snakemake.spawn_jobs")
 
 Execute = Callable[[Fork, dict[str, str]], bool]
 
@@ -42,6 +43,7 @@ def _argument_parser() -> Any:
 
     for name in _LATE_IMPORTS:
         importlib.import_module(name)
+    platform.platform()  # Snakemake asks in every job, and the first answer takes a subprocess
     parser = get_argument_parser()
     gc.freeze()
     return parser
@@ -61,17 +63,10 @@ def parse_then(arguments: Any, serve: Callable[[Execute], bool]) -> bool:
 
     def pause(workflow: Any, **plugins: Any) -> None:
         Workflow.execute = execute
-        workflow._snakemake_tmp_dir.cleanup()  # unused on a shared file system, and nobody would remove it
         results.append(serve(functools.partial(_execute, workflow, plugins)))
 
     Workflow.execute, Workflow._rundir = pause, os.getcwd()
     return bool(args_to_api(arguments, _argument_parser())) and all(results)
-
-
-def debug(message: str) -> None:
-    from snakemake.logging import logger
-
-    logger.debug(message)
 
 
 def _execute(workflow: Any, plugins: dict[str, Any], fork: Fork, activations: dict[str, str]) -> bool:
@@ -86,6 +81,7 @@ def _execute(workflow: Any, plugins: dict[str, Any], fork: Fork, activations: di
     workflow.group_settings.local_groupid = fork.group_id or workflow.group_settings.local_groupid
     workflow.storage_settings.unneeded_temp_files = set(fork.unneeded_temp_files)
     workflow.scheduling_settings.max_jobs_per_timespan = None  # its timer holds up the exit for a second
+    workflow._snakemake_tmp_dir.cleanup()  # unused on a shared file system, and nobody would remove it
     if not workflow.output_settings.verbose:
         _quieten()
     if activations:

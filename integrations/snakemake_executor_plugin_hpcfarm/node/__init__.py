@@ -11,6 +11,7 @@ from farmcore import ShellResult, run_shell
 from snakemake_executor_plugin_hpcfarm.files import POLL_S, unseen
 from snakemake_executor_plugin_hpcfarm.node.conda import activation
 from snakemake_executor_plugin_hpcfarm.tasks import THREAD_VARIABLES, Fork, Outcome, Plain, Shell, Task
+from snakemake_executor_plugin_hpcfarm.variables import environment
 
 _OUTPUT_CHARS = 4000
 
@@ -26,12 +27,12 @@ def run(task: Task) -> Outcome:
     if isinstance(task.way, Fork):
         from snakemake_executor_plugin_hpcfarm.node.warm import run_forked
 
-        returncode, output = run_forked(task, task.way)
+        returncode, output, doubt = run_forked(task, task.way)
     else:
         result = _run_command(task, task.way) if isinstance(task.way, Shell) else _run_plain(task, task.way)
-        returncode, output = result.returncode, result.output
+        returncode, output, doubt = result.returncode, result.output, ""
     made = [path for path in task.products if os.path.exists(path)]
-    return Outcome(returncode, host, output[-_OUTPUT_CHARS:] if returncode else "", made)
+    return Outcome(returncode, host, output[-_OUTPUT_CHARS:] if returncode else "", made, doubt)
 
 
 def _wait_for(paths: list[str], latency_s: float) -> list[str]:
@@ -45,8 +46,7 @@ def _run_command(task: Task, shell: Shell) -> ShellResult:
     """Do what Snakemake's `shell` does, and the node's part of preparing a job."""
     tmpdir = tempfile.gettempdir()
     if shell.tmpdir:
-        known = {name: value for name, value in (dict(os.environ) | task.env).items() if value is not None}
-        tmpdir = string.Template(shell.tmpdir).safe_substitute(known)
+        tmpdir = string.Template(shell.tmpdir).safe_substitute(environment(task.env))
         os.makedirs(os.path.join(task.cwd or "", tmpdir), exist_ok=True)
     _wait_for(list({os.path.dirname(path) for path in task.products}), task.latency_s)
     env = task.env | dict.fromkeys(THREAD_VARIABLES, str(shell.threads))

@@ -11,6 +11,7 @@ import shlex
 import subprocess
 
 from snakemake_executor_plugin_hpcfarm.tasks import CondaEnv, Task
+from snakemake_executor_plugin_hpcfarm.variables import environment
 
 # What conda's answer depends on.
 _STATE = '"$PATH:${CONDA_PREFIX-}:${CONDA_SHLVL-}"'
@@ -32,7 +33,7 @@ def _activation(
     ask = (
         rf"printf '\0%s\0' {_STATE}; {functions} && PS1=${{PS1:-}} __conda_exe shell.posix activate {address}"
     )
-    env = {name: value for name, value in (dict(os.environ) | dict(changes)).items() if value is not None}
+    env = environment(dict(changes))
     answer = subprocess.run([executable, "-c", ask], env=env, cwd=cwd, capture_output=True, check=False)
     if answer.returncode or os.path.basename(executable) != "bash" or not _is_stock(conda.base):
         return slow

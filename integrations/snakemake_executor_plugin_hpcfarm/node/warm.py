@@ -13,12 +13,14 @@ import io
 import os
 import signal
 import sys
+import tempfile
 import threading
 import traceback
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe, wait
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from snakemake_executor_plugin_hpcfarm.internals import spawned
 from snakemake_executor_plugin_hpcfarm.node.conda import activation
@@ -32,8 +34,8 @@ _Job = tuple[Fork, dict[str, str]]
 _parser: "_Parser | None" = None
 
 
-def run_forked(task: Task, fork: Fork) -> tuple[int, str]:
-    """The job's exit status and the end of its output."""
+def run_forked(task: Task, fork: Fork) -> tuple[int, str, str]:
+    """The job's exit status, the end of its output, and why its parse could not be kept, if so."""
     global _parser
     spawned.load(fork)
     job = fork, {conda.address: activation(conda, spawned.BASH, task) for conda in fork.conda}
@@ -41,7 +43,7 @@ def run_forked(task: Task, fork: Fork) -> tuple[int, str]:
         _parser.close()
         _parser = None
     _parser = _parser or _Parser(task, fork)
-    return _parser.run(job)
+    return *_parser.run(job), _parser.seen if isinstance(_parser.seen, str) else ""
 
 
 class _Parser:
@@ -49,7 +51,7 @@ class _Parser:
 
     def __init__(self, task: Task, fork: Fork) -> None:
         self._key = fork.argv, task.cwd, task.env
-        self._seen: Seen | None = None
+        self.seen: Seen | str = ""
         self._returncode: int | None = None
         self._link, far_link = Pipe()
         self._output, far_output = os.pipe()
@@ -63,26 +65,26 @@ class _Parser:
         os.close(far_output)
 
     def suits(self, task: Task, fork: Fork) -> bool:
-        if self._seen is None or self._key != (fork.argv, task.cwd, task.env):
+        if isinstance(self.seen, str) or self._key != (fork.argv, task.cwd, task.env):
             return False
-        return self._poll() is None and is_current(self._seen)
+        return self._poll() is None and is_current(self.seen)
 
     def run(self, job: _Job) -> tuple[int, str]:
         decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-        tail, sources = "", [self._link, self._output]
+        tail, sources, returncode = "", [self._link, self._output], None
         with suppress(ConnectionError):
             self._link.send(job)
-        while True:
+        while returncode is None:
             # A process that the job left running may hold both ends open, so also watch the parser itself.
-            ended = self._link in wait(sources, 1) or self._poll() is not None
+            if self._link in wait(sources, 1) or self._poll() is not None:
+                returncode = self._receive()
             with suppress(BlockingIOError):
                 if data := os.read(self._output, 1 << 20):
                     sys.stderr.write(text := decode(data))
                     tail = (tail + text)[-_TAIL_CHARS:]
                 else:
                     sources = [self._link]
-            if ended:
-                return self._receive(), tail
+        return returncode, tail
 
     def close(self) -> None:
         if self._poll() is None:
@@ -91,14 +93,15 @@ class _Parser:
         self._link.close()
         os.close(self._output)
 
-    def _receive(self) -> int:
+    def _receive(self) -> int | None:
+        """The parser tells once what it saw, and then each job's exit status; or it ends with its one job."""
         with suppress(EOFError, ConnectionError):
             if self._link.poll():
-                returncode, seen = self._link.recv()
-                self._seen = self._seen if seen is None else seen
-                return int(returncode)
-        self._seen = None
-        return self._poll(block=True) or 0
+                if isinstance(message := self._link.recv(), int):
+                    return message
+                self.seen = message
+                return None
+        return self._poll(block=True)
 
     def _poll(self, block: bool = False) -> int | None:
         if self._returncode is None:
@@ -109,18 +112,15 @@ class _Parser:
 
 def _parse_and_serve(task: Task, fork: Fork, link: Connection, output: int) -> bool:
     _leave_slot(task, output)
-    job: _Job = link.recv()
 
-    def serve(execute: Callable[[Fork, dict[str, str]], bool]) -> bool:
-        seen = watch.stop()
+    def serve(execute: spawned.Execute) -> bool:
+        link.send(seen := watch.stop())
         if isinstance(seen, str):
-            spawned.debug(f"hpcfarm: the Snakefile is parsed for each job, because its top level {seen}.")
-            return execute(*job)
+            return execute(*link.recv())
         gc.freeze()
-        link.send((_run_child(lambda: execute(*job), link), seen))
         with suppress(EOFError):
-            while following := link.recv():
-                link.send((_run_child(lambda: execute(*following), link), None))
+            while job := link.recv():
+                link.send(_run_child(lambda: execute(*job), link))
         return True
 
     arguments = spawned.parse_arguments(fork.argv)
@@ -137,11 +137,22 @@ def _leave_slot(task: Task, output: int) -> None:
     atexit._clear()
     gc.freeze()  # keeps the slot's files out of `_flush_files`
     os.chdir(task.cwd or ".")
+    sys.path.insert(0, os.getcwd())  # as `python -m snakemake` has it
+    warnings.filters[:] = [entry for entry in warnings.filters if entry[0] != "always"]  # type: ignore[index]
+    warnings.showwarning = _show_warning
     for name, value in task.env.items():
         if value is None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+    tempfile.tempdir = None
+    tempfile.gettempdir()
+
+
+def _show_warning(
+    message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: Any
+) -> None:
+    sys.stderr.write(warnings.formatwarning(message, category, filename, lineno))
 
 
 def _run_child(execute: Callable[[], bool], link: Connection) -> int:

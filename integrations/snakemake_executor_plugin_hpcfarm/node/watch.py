@@ -24,12 +24,10 @@ _VOLATILE_NAMES = {
     *("random", "seed", "default_rng", "urandom", "secrets", "uuid", "tempfile"),
     *("time", "now", "utcnow", "today", "getpid", "atexit"),
 }
-_OUTSIDE = {
-    *("subprocess.Popen", "os.system", "os.posix_spawn", "os.fork", "socket.connect", "sqlite3.connect"),
-    *("os.remove", "os.rename", "shutil.rmtree"),
-}
+_OUTSIDE = {"subprocess.Popen", "os.system", "os.posix_spawn", "os.fork", "socket.connect", "sqlite3.connect"}
 _INSTALLED = tuple({sysconfig.get_path(name) + "/" for name in ("stdlib", "purelib", "platlib")})
 _NOT_DATA = (*_INSTALLED, "/proc/", "/sys/", "/dev/null")
+_CACHE = "/snakemake/source-cache"
 _stat = os.stat
 
 
@@ -91,7 +89,7 @@ class Watch:
         if not self._active or isinstance(path, int):
             return
         key = os.path.abspath(os.fsdecode(path)), listed
-        if key not in self._seen and not (key[0] + "/").startswith(_NOT_DATA):
+        if key not in self._seen and not (key[0] + "/").startswith(_NOT_DATA) and _CACHE not in key[0]:
             self._active = False
             self._seen[key] = _look(*key)
             self._active = True
