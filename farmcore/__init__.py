@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from farmcore.detached.run import DetachedRun
+    from farmcore.detached.store import RunStatus
     from farmcore.errors import (
         CallCrashed,
         CallKilled,
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
         CheckpointError,
         FarmError,
         FarmWarning,
+        RemoteTraceback,
         StartupError,
         SubmitError,
         TransferError,
@@ -23,12 +26,16 @@ if TYPE_CHECKING:
     from farmcore.events import Event, Status
     from farmcore.farm import Farm
     from farmcore.front.futures import CallFuture
+    from farmcore.front.plan import check_call_options
     from farmcore.options import Options
     from farmcore.resources import Resources
     from farmcore.results import NOT_RUN, Results
     from farmcore.runs.checkpoint import read_checkpoint
+    from farmcore.schedulers import resolve_name as scheduler_name
     from farmcore.settings import Settings
     from farmcore.summary import Summary
+    from farmcore.wire.failures import portable
+    from farmcore.wire.shipping import dumps, loads
     from farmcore.worker.call import Call, current_call
     from farmcore.worker.shell import ShellResult, run_shell
 
@@ -43,13 +50,16 @@ __all__ = [
     "CallTimeout",
     "CallsFailed",
     "CheckpointError",
+    "DetachedRun",
     "Event",
     "Farm",
     "FarmError",
     "FarmWarning",
     "Options",
+    "RemoteTraceback",
     "Resources",
     "Results",
+    "RunStatus",
     "Settings",
     "ShellResult",
     "StartupError",
@@ -58,9 +68,14 @@ __all__ = [
     "Summary",
     "TransferError",
     "WorkerLost",
+    "check_call_options",
     "current_call",
+    "dumps",
+    "loads",
+    "portable",
     "read_checkpoint",
     "run_shell",
+    "scheduler_name",
 ]
 
 _HOMES = {
@@ -79,11 +94,19 @@ _HOMES = {
     "current_call": "worker.call",
     "read_checkpoint": "runs.checkpoint",
     "run_shell": "worker.shell",
+    "DetachedRun": "detached.run",
+    "RunStatus": "detached.store",
+    "check_call_options": "front.plan",
+    "scheduler_name": "schedulers",
+    "portable": "wire.failures",
+    "dumps": "wire.shipping",
+    "loads": "wire.shipping",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'farmcore' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"farmcore.{_HOMES.get(name, 'errors')}"), name)
+    home = import_module(f"farmcore.{_HOMES.get(name, 'errors')}")
+    value = globals()[name] = getattr(home, "resolve_name" if name == "scheduler_name" else name)
     return value

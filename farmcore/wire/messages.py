@@ -124,6 +124,12 @@ class Release(Message):
     """Cancel every job that has no work."""
 
 
+class Away(Message):
+    """While the front end is out of reach, running calls finish and nothing else keeps a job."""
+
+    is_away: bool
+
+
 class Quit(Message):
     """Cancel every job and end."""
 
@@ -180,6 +186,12 @@ class Closed(Message):
     stream: int
 
 
+class Cancelled(Message):
+    """Somebody else has asked for all the farm's work to be cancelled."""
+
+    reason: str
+
+
 class Note(Message):
     """Travels both ways: the front end's events go into the record too."""
 
@@ -205,6 +217,8 @@ class Join(msgspec.Struct, kw_only=True):
     worker: int
     job: int | None = None
     is_back: bool = False
+    address: str = ""
+    """The one by which it reached the master."""
     host: str = ""
     cores: int = 0
     memory_bytes: int = 0
@@ -261,7 +275,17 @@ class Shortened(Message):
     stop: int
 
 
-Cause = Literal["crash", "timeout", "killed", "interrupted", "arguments", "results", "load", "load_crash"]
+Cause = Literal[
+    "crash",
+    "timeout",
+    "killed",
+    "interrupted",
+    "arguments",
+    "arguments_crash",
+    "results",
+    "load",
+    "load_crash",
+]
 
 
 class Aborted(Message):
@@ -304,6 +328,10 @@ class Logged(Message):
 class Usage(Message):
     cpu_s: float
     peak_memory_bytes: int
+
+
+class Leaving(Message):
+    reason: str
 
 
 class Left(Message):

@@ -8,6 +8,7 @@ it, and a slot names a class that came from the front end by its token alone.
 """
 
 import copyreg
+import functools
 import os
 import pickle
 import struct
@@ -27,6 +28,7 @@ from farmcore.wire.messages import Buffer
 ATOMS = frozenset({int, float, complex, str, bytes, bool, type(None)})
 _PLAIN_PACKAGES = {"builtins", "collections", "datetime", "decimal", "fractions", "numpy", "pathlib", "uuid"}
 _ALIGNMENT = 16
+_CACHED = type(functools.cache(len))
 
 _tokens: WeakKeyDictionary[type, bytes] = WeakKeyDictionary()
 _classes: WeakValueDictionary[bytes, type] = WeakValueDictionary()
@@ -50,6 +52,15 @@ def _shared_generator(module: str) -> object:
     """The generator behind the functions of `random` or `numpy.random`."""
     __import__(module)
     return sys.modules[module].random.__self__
+
+
+def _empty_cache(fn: Callable[..., Any], parameters: dict[str, Any]) -> object:
+    return functools.lru_cache(**parameters)(fn)
+
+
+def _is_importable(obj: Any) -> bool:
+    by_value = ("__main__", *cloudpickle.list_registry_pickle_by_value())
+    return obj.__module__ not in by_value and "<locals>" not in obj.__qualname__
 
 
 class NotPlain(Exception):
@@ -109,7 +120,11 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is FunctionType:
             self.met.append(obj)
             return self._dynamic_function_reduce(obj) if self._by_value(obj) else self._function_reduce(obj)
-        if kind is ModuleType or hasattr(kind, "cache_info"):  # the latter: functools.cache's wrapper
+        if kind is _CACHED:
+            self.met.append(obj)
+            if self._by_value(obj) or not _is_importable(obj):
+                return _empty_cache, (obj.__wrapped__, obj.cache_parameters())
+        elif kind is ModuleType:
             self.met.append(obj)
         elif kind.__name__ in ("Random", "RandomState"):
             # A copy, as in `from random import gauss`, would repeat its draws in every slot.

@@ -23,6 +23,10 @@ from farmcore.wire.pickling import ATOMS
 _MISSING = object()
 
 
+class GeneratorRefused(ValueError):
+    pass
+
+
 class _Names(NamedTuple):
     globals: frozenset[str]
     attributes: frozenset[str]
@@ -51,7 +55,7 @@ def refuse_generator(value: object, where: str) -> None:
     numpy_random = sys.modules.get("numpy.random")
     kinds = (numpy_random.Generator, numpy_random.RandomState) if numpy_random else ()
     if issubclass(type(value), (random.Random, *kinds)) and not isinstance(value, random.SystemRandom):
-        raise ValueError(
+        raise GeneratorRefused(
             f"{where} is a random generator: every slot would get a copy and repeat the same draws. "
             "Use current_call().rng or current_call().random in the function, and seed= to make runs repeatable"
         )

@@ -5,9 +5,11 @@ that their classes, locks and caches work as at home; the globals that the code 
 and replace the imported ones wherever they differ.
 """
 
+import functools
 import hashlib
 import pickle
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -56,8 +58,12 @@ class Frozen:
     classes: list[type]
     """Kept alive, since results name them by token."""
 
+    @functools.cached_property
+    def whole(self) -> bytes:
+        return b"".join(self.parts)
 
-def freeze(obj: object, reach: Reach | None = None, known: dict[str, Frozen] | None = None) -> Frozen:
+
+def freeze(obj: object, reach: Reach | None = None, known: Mapping[str, Frozen] | None = None) -> Frozen:
     """All buffers go out of band, so that a slot can map them read-only. What is `known` is not copied again."""
     reach = reach or Reach(refuse_generators=True)
     OWN_MODULES.refresh()
@@ -67,13 +73,13 @@ def freeze(obj: object, reach: Reach | None = None, known: dict[str, Frozen] | N
     for part in parts:
         digest.update(part)
     name = digest.hexdigest()[:32]
-    return (known or {}).get(name) or Frozen(name, _copy(parts), size_of(parts), reach.classes())
+    return (known.get(name) if known else None) or Frozen(name, _copy(parts), size_of(parts), reach.classes())
 
 
 class Freezer:
     """Freezes functions, and skips the work when it can show that nothing they reach has changed."""
 
-    def __init__(self, known: dict[str, Frozen]) -> None:
+    def __init__(self, known: Mapping[str, Frozen]) -> None:
         self._known = known
         self._recent: dict[int, tuple[object, Reach, bytes, Frozen]] = {}
         self._code: tuple[object, Frozen] | None = None

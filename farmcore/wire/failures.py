@@ -1,0 +1,90 @@
+"""Exceptions on their way to another process. `outcomes.read_error` reads them."""
+
+import os
+import pickle
+import sys
+import traceback
+from collections.abc import Hashable
+from contextlib import suppress
+from typing import Any
+
+from farmcore.errors import TransferError
+from farmcore.wire.outcomes import read_error
+from farmcore.wire.pickling import Packer
+
+_RUNNER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "worker", "runner.py")
+
+
+def _rebuild(kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = args
+    vars(error).update(attributes)
+    return error
+
+
+class _WithoutInit:
+    """Pickles an exception whose constructor does not take its own `args`, as many users' do not."""
+
+    def __init__(self, error: BaseException, attributes: dict[str, Any]) -> None:
+        self._reduced = _rebuild, (type(error), error.args, attributes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+def describe(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {error}"
+    except Exception:
+        return type(error).__name__
+
+
+class ErrorPacker:
+    """Keeps the text of recent tracebacks, since failing calls tend to fail alike."""
+
+    def __init__(self, *, homeward: bool = False) -> None:
+        self._packer = Packer(homeward=homeward, out_of_band_from=sys.maxsize)
+        self._stacks: dict[Hashable, str] = {}
+
+    def pack(self, error: BaseException) -> bytes:
+        description = describe(error)
+        return pickle.dumps((self.pickled(error, description), description[:1000], self._traceback(error)))
+
+    def pickled(self, error: BaseException, description: str) -> bytes:
+        """The most faithful pickle that loads again."""
+        for candidate in (error, _WithoutInit(error, vars(error)), _WithoutInit(error, {})):
+            with suppress(Exception):
+                data, _ = self._packer.sections(candidate)
+                is_builtin = type(error).__module__ == "builtins" and len(self._packer.met) == 1
+                if is_builtin or describe(pickle.loads(data)) == description:
+                    return data
+        return pickle.dumps(TransferError(f"The call raised {description}, which cannot be pickled"))
+
+    def _traceback(self, error: BaseException) -> str:
+        first = error.__traceback__
+        while first and first.tb_frame.f_code.co_filename == _RUNNER:
+            first = first.tb_next
+        if error.__context__ or error.__cause__ or isinstance(error, (BaseExceptionGroup, SyntaxError)):
+            return "".join(traceback.format_exception(type(error), error, first)).rstrip()
+        steps, step = [], first
+        while step:
+            steps.append((step.tb_frame.f_code, step.tb_lasti))
+            step = step.tb_next
+        if (stack := self._stacks.get(key := tuple(steps))) is None:
+            if len(self._stacks) > 1000:
+                self._stacks.clear()
+            stack = self._stacks[key] = "".join(traceback.format_tb(first))
+        return f"Traceback (most recent call last):\n{stack}{describe(error)}"
+
+
+class _Portable:
+    def __init__(self, error: BaseException) -> None:
+        self._packed = ErrorPacker().pack(error)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return read_error, (self._packed,)
+
+
+def portable(error: BaseException) -> object:
+    """A stand-in that always pickles, and that loads as this exception with its traceback attached."""
+    return _Portable(error)

@@ -1,0 +1,34 @@
+"""`python -m farmcore.worker TICKET`: what a job runs."""
+
+import argparse
+import resource
+import sys
+from contextlib import suppress
+
+from farmcore.wire.ticket import Ticket
+from farmcore.worker.supervisor import Supervisor
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m farmcore.worker", description="Join a farm as a worker.")
+    parser.add_argument("ticket", help="the ticket file in the farm's run folder, or - for standard input")
+    parser.add_argument("--job", type=int, help="the master's number for this job; leave it out by hand")
+    parser.add_argument("--watch-stdin", action="store_true", help="leave when standard input ends")
+    arguments = parser.parse_args()
+    try:
+        with open(
+            0 if arguments.ticket == "-" else arguments.ticket, "rb", closefd=arguments.ticket != "-"
+        ) as file:
+            ticket = Ticket.decode(file.readline())
+    except (OSError, ValueError) as error:
+        sys.exit(
+            f"hpcfarm: cannot read the ticket ({error}). Either the farm has ended, or this host cannot see run_dir."
+        )
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # each slot takes six descriptors
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
+    return Supervisor(ticket, arguments.job, watch_stdin=arguments.watch_stdin).run()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,255 @@
+"""Runs chunks: in a slot, or in the user's own process under `serial`.
+
+A small chunk runs *carefully*: each outcome is out of the slot before the next call starts, so a crash costs no
+other call. A large one is of calls so short that this would dominate, so it runs in a tight loop and its results
+leave together; that is allowed only where calls may run again.
+"""
+
+import functools
+import logging
+import math
+import os
+import pickle
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import compress
+from typing import Any
+
+from farmcore.errors import TransferError
+from farmcore.wire.failures import ErrorPacker, describe
+from farmcore.wire.frames import LARGE, size_of
+from farmcore.wire.importer import IMPORTER
+from farmcore.wire.messages import CAREFUL_CHUNK, MAX_CHUNK, Aborted, Buffer, Done, Run, Spec
+from farmcore.wire.outcomes import ENTRY, ERROR, VALUE, VALUES, WARNINGS
+from farmcore.wire.overlay import Overlay, apply_overlay, overlay_of
+from farmcore.wire.pickling import ATOMS, Packer, unpack
+from farmcore.worker import call as current
+from farmcore.worker.board import PACKING, UNPACKING, Board
+
+_MOST_WARNINGS = 100
+"""Distinct messages in one entry. The rest are counted."""
+
+
+@dataclass(slots=True)
+class _Loaded:
+    call: Callable[[Any], Any]
+    overlay: Overlay
+
+
+@functools.cache
+def _positions() -> list[int]:
+    """Reading these from a list is quicker than making them."""
+    return list(range(MAX_CHUNK))
+
+
+def _entry(kind: int, position: int, parts: Sequence[Buffer]) -> list[Buffer]:
+    return [ENTRY.pack(kind, position, size_of(parts)), *parts]
+
+
+class Runner:
+    def __init__(self, board: Board, line: current.Line, *, is_slot: bool) -> None:
+        self.specs: dict[int, Spec] = {}
+        self.blobs: dict[str, Buffer] = {}
+        self._board, self._line, self._is_slot = board, line, is_slot
+        self._pid = os.getpid()
+        self._loaded: dict[int, _Loaded] = {}
+        self._installed: set[str] = set()
+        self._packer, self._errors = Packer(homeward=True), ErrorPacker(homeward=True)
+        self._warned: dict[tuple[str, str], list[int]] = {}
+
+    def close(self, stream: int) -> None:
+        self.specs.pop(stream, None)
+        self._loaded.pop(stream, None)
+
+    def show_warning(self, message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
+        """Stands in for `warnings.showwarning`."""
+        key = category.__name__, str(message)[:1000]
+        if key not in self._warned and len(self._warned) >= _MOST_WARNINGS:
+            key = "", ""
+        self._warned.setdefault(key, [max(0, self._board.words[0]), 0])[1] += 1
+
+    def _warnings(self) -> list[Buffer]:
+        warned, self._warned = self._warned, {}
+        return _entry(WARNINGS, 0, [pickle.dumps([(*key, *found) for key, found in warned.items()])])
+
+    def run(self, order: Run, payload: Buffer) -> None:
+        """Run a chunk and report on it, ending with `Done` or `Aborted`."""
+        spec, words = self.specs[order.stream], self._board.words
+        deadline = math.inf if order.seconds_left is None else time.monotonic() + order.seconds_left
+        scene = current.scene = current.Scene(self._line, order.stream, spec, words, deadline)
+        try:
+            loaded = self._loaded.get(order.stream) or self._loaded.setdefault(order.stream, self._load(spec))
+            apply_overlay(loaded.overlay)
+        except BaseException as error:
+            text = f"{spec.label} could not be loaded: {describe(error)}"
+            return self._line.send(Aborted(order.chunk, -1, "load", text), [self._pack_error(error)])
+        words[2], words[0] = time.monotonic_ns(), UNPACKING
+        try:
+            apply_overlay(overlay_of(payload))
+            scene.indices, scene.rounds, items = unpack(payload)
+        except Exception as error:
+            text = f"The call's arguments could not be loaded on {os.uname().nodename}: {describe(error)}"
+            return self._line.send(Aborted(order.chunk, -1, "arguments", text))
+        is_careful = order.count <= CAREFUL_CHUNK or spec.style == "submit" or not spec.retries
+        loop = self._run_carefully if is_careful else self._run_tightly
+        if spec.seed:
+            self._run_seeded(loop, order, loaded.call, items, scene)
+        else:
+            loop(order, loaded.call, items)
+
+    def _run_seeded(
+        self,
+        loop: Callable[..., None],
+        order: Run,
+        call: Callable[[Any], Any],
+        items: Any,
+        scene: current.Scene,
+    ) -> None:
+        from farmcore.worker import seeding
+
+        def seeded(item: Any) -> Any:
+            seeding.seed_shared_generators(scene.spec.seed, *scene.index_and_round())
+            return call(item)
+
+        with seeding.shared_generators_restored():
+            loop(order, seeded, items)
+
+    def _load(self, spec: Spec) -> _Loaded:
+        if self._is_slot:
+            if spec.code not in self._installed:
+                IMPORTER.install(pickle.loads(self.blobs[spec.code]))
+                self._installed.add(spec.code)
+            for name, level in spec.log_levels.items():
+                logging.getLogger(name).setLevel(level)
+        if spec.slot_setup and spec.slot_setup not in self._installed:
+            self._thaw(self.blobs[spec.slot_setup], [])()
+            self._installed.add(spec.slot_setup)
+        overlay: Overlay = []
+        fn = self._thaw(self.blobs[spec.function], overlay) if spec.function else None
+        common = self._thaw(self.blobs[spec.common], overlay) if spec.common else {}
+        if spec.style == "submit":
+            return _Loaded(self._submitted(fn, common), overlay)
+        assert fn is not None
+        if spec.style == "star":
+            return _Loaded(lambda item: fn(*item, **common), overlay)
+        if spec.style == "rows":
+            return _Loaded(lambda item: fn(*item[0], **item[1], **common), overlay)
+        return _Loaded(functools.partial(fn, **common) if common else fn, overlay)
+
+    @staticmethod
+    def _thaw(packed: Buffer, overlay: Overlay) -> Any:
+        overlay += overlay_of(packed)
+        apply_overlay(overlay)
+        return unpack(packed)
+
+    def _submitted(self, large_fn: Any, common: dict[str, Any]) -> Callable[[Any], Any]:
+        """Each submit brings its function, unless that is large. A cancelled one is None."""
+
+        @functools.lru_cache(maxsize=64)
+        def thaw(packed: bytes) -> tuple[Any, Overlay]:
+            overlay: Overlay = []
+            return self._thaw(packed, overlay), overlay
+
+        def call(item: Any) -> Any:
+            if item is None:
+                return None
+            packed, args, kwargs = item
+            fn, overlay = thaw(packed) if packed else (large_fn, [])
+            if overlay:
+                apply_overlay(overlay)
+            return fn(*args, **kwargs, **common)
+
+        return call
+
+    def _pack_error(self, error: BaseException) -> bytes:
+        if os.getpid() != self._pid:  # a child that the call forked must not go on with the chunk
+            code = error.code if isinstance(error, SystemExit) else error
+            os._exit(code if isinstance(code, int) else int(code is not None))
+        if not self._is_slot and type(error).__name__ in ("KeyboardInterrupt", "BdbQuit", "Terminated"):
+            raise error
+        if isinstance(error, ImportError):
+            error.add_note(
+                f"The worker on {os.uname().nodename} runs {sys.executable} with sys.path {sys.path}"
+            )
+        return self._errors.pack(error)
+
+    def _pack_value(self, value: object) -> tuple[int, Sequence[Buffer]]:
+        if type(value) in ATOMS:
+            return VALUE, [pickle.dumps(value, 5)]
+        try:
+            return VALUE, self._packer.pack(value)
+        except Exception as error:
+            text = f"The call's result, a {type(value).__name__}, cannot be pickled: {describe(error)}"
+            return ERROR, [self._errors.pack(TransferError(text))]
+
+    def _report(self, order: Run, stop: int, n_failed: int, parts: list[Buffer], *, is_last: bool) -> None:
+        """The counts and the time are from the start of the chunk."""
+        seconds = (time.monotonic_ns() - self._board.words[2]) / 1e9
+        self._line.send(Done(order.chunk, 0, stop, n_failed, seconds, is_last), parts)
+
+    def _run_carefully(self, order: Run, call: Callable[[Any], Any], items: Sequence[Any]) -> None:
+        board, stop_on_error = self._board, self.specs[order.stream].stop_on_error
+        words, gate, shelf = board.words, board.gate, board.shelf
+        n_done = n_failed = n_bytes = 0
+        is_shelving = self._is_slot
+        for item in items:
+            words[0] = n_done
+            if not gate[n_done]:
+                break
+            try:
+                kind, parts = self._pack_value(call(item))
+            except BaseException as error:
+                kind, parts = ERROR, [self._pack_error(error)]
+            entry = _entry(kind, n_done, parts)
+            if self._warned:
+                entry += self._warnings()
+            n_done += 1
+            n_failed += kind == ERROR
+            if n_done == order.count or (n_failed and stop_on_error):
+                return self._report(order, n_done, n_failed, entry, is_last=True)
+            size = size_of(entry)
+            is_shelving = (
+                is_shelving and size < LARGE and n_bytes + size <= len(shelf)
+            )  # once off, off for good
+            if is_shelving:
+                shelf[n_bytes : n_bytes + size] = b"".join(entry)
+                n_bytes += size
+                board.commit(n_done, n_failed, n_bytes)
+            else:
+                self._report(order, n_done, n_failed, entry, is_last=False)
+        self._report(order, n_done, n_failed, [], is_last=True)
+
+    def _run_tightly(self, order: Run, call: Callable[[Any], Any], items: Sequence[Any]) -> None:
+        words, stop_on_error = self._board.words, self.specs[order.stream].stop_on_error
+        values: list[Any] = []
+        errors: dict[int, bytes] = {}
+        calls = zip(_positions(), compress(items, self._board.gate), strict=False)
+        while not (errors and stop_on_error):
+            try:
+                for words[0], item in calls:
+                    values.append(call(item))
+                break
+            except BaseException as error:
+                errors[len(values)] = self._pack_error(error)
+                values.append(None)
+        words[0] = PACKING
+        parts, n_failed = self._pack_all(values, errors)
+        if self._warned:
+            parts += self._warnings()
+        self._report(order, len(values), n_failed, parts, is_last=True)
+
+    def _pack_all(self, values: list[Any], errors: dict[int, bytes]) -> tuple[list[Buffer], int]:
+        try:
+            whole = _entry(VALUES, 0, self._packer.pack(values, plain_only=True))
+            failed = [part for position, error in errors.items() for part in _entry(ERROR, position, [error])]
+            return [*whole, b"".join(failed)], len(errors)
+        except Exception:
+            parts: list[Buffer] = []
+        n_failed = 0
+        for position, value in enumerate(values):
+            kind, packed = (ERROR, [errors[position]]) if position in errors else self._pack_value(value)
+            n_failed += kind == ERROR
+            parts += _entry(kind, position, packed)
+        return [b"".join(parts)], n_failed

@@ -1,0 +1,71 @@
+"""Running a shell command in a slot."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+_TAIL_BYTES = 1 << 14
+
+Command = str | Sequence[str | os.PathLike[str]]
+
+
+class ShellResult(NamedTuple):
+    command: Command
+    returncode: int
+    """The exit status, or minus the signal that ended the command."""
+    host: str
+    output: str
+    """The last 16 kB of its standard output and error together."""
+
+    @property
+    def ok(self) -> bool:
+        return self.returncode == 0
+
+    @property
+    def signal(self) -> int | None:
+        return -self.returncode if self.returncode < 0 else None
+
+    def check(self) -> "ShellResult":
+        """Raise `subprocess.CalledProcessError` unless the command succeeded."""
+        if self.returncode:
+            error = subprocess.CalledProcessError(self.returncode, self.command, self.output)
+            error.add_note(f"It ran on {self.host}. Its output ends:\n{self.output[-2000:]}")
+            raise error
+        return self
+
+
+def run_shell(
+    command: Command,
+    *,
+    executable: str = "/bin/sh",
+    env: Mapping[str, str | None] | None = None,
+    cwd: str | os.PathLike[str] | None = None,
+    echo: bool = True,
+) -> ShellResult:
+    """Run text through `executable`, or a list of words directly.
+
+    `env` is added to the slot's variables, and None unsets one. With `echo`, the output is also printed.
+    """
+    words = [executable, "-c", command] if isinstance(command, str) else command
+    variables = (
+        {key: value for key, value in {**os.environ, **env}.items() if value is not None} if env else None
+    )
+    tail = b""
+    pipe, stdout = subprocess.PIPE, subprocess.STDOUT
+    with subprocess.Popen(
+        words, 0, None, subprocess.DEVNULL, pipe, stdout, env=variables, cwd=cwd
+    ) as process:
+        assert process.stdout
+        while data := process.stdout.read(1 << 16):
+            tail = (tail + data)[-_TAIL_BYTES:]
+            if echo:
+                sys.stdout.write(data.decode(errors="replace"))
+    if abs(process.returncode) % 128 == signal.SIGTERM:
+        time.sleep(
+            0.3
+        )  # if the whole job is being ended, let the supervisor say so: the command did not fail
+    return ShellResult(command, process.returncode, os.uname().nodename, tail.decode(errors="replace"))
