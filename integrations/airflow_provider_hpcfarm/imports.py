@@ -1,0 +1,104 @@
+"""Which of the user's code needs Airflow, judged by its source."""
+
+import ast
+import functools
+import inspect
+import sys
+import sysconfig
+from collections.abc import Iterator
+from importlib.machinery import PathFinder
+from importlib.util import resolve_name
+from pathlib import Path
+from types import FunctionType
+
+_CATCH_IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError", "Exception"}
+
+
+def is_airflow(module: str) -> bool:
+    return module.partition(".")[0] in ("airflow", "airflow_provider_hpcfarm")
+
+
+@functools.cache
+def _is_own_file(file: str) -> bool:
+    path = Path(file)
+    is_installed = {"site-packages", "dist-packages"}.intersection(path.parts)
+    return path.suffix == ".py" and not is_installed and not path.is_relative_to(sysconfig.get_path("stdlib"))
+
+
+def is_own(module: str) -> bool:
+    """Whether this loaded module is the user's, and so is shipped and not installed on the nodes."""
+    file = inspect.getattr_static(sys.modules.get(module), "__file__", None)
+    is_ours = is_airflow(module) or module.partition(".")[0] == "farmcore"
+    return isinstance(file, str) and not is_ours and _is_own_file(file)
+
+
+def _own_file(module: str) -> str | None:
+    """Found without importing anything."""
+    if module in sys.modules:
+        return sys.modules[module].__file__ if is_own(module) else None
+    folders, spec = sys.path, None
+    for part in module.split("."):
+        spec = PathFinder.find_spec(part, folders)
+        folders = list(spec.submodule_search_locations or ()) if spec else []
+    return spec.origin if spec and spec.origin and _is_own_file(spec.origin) else None
+
+
+def _imports(node: ast.AST, package: str, in_functions: bool) -> Iterator[str]:
+    """The modules, and possible modules, without which this code fails."""
+    match node:
+        case ast.Import():
+            yield from (alias.name for alias in node.names)
+        case ast.ImportFrom() if package or not node.level:
+            base = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+        case ast.FunctionDef() | ast.AsyncFunctionDef() if not in_functions:
+            pass
+        case ast.If() if "TYPE_CHECKING" in ast.unparse(node.test) or "__main__" in ast.unparse(node.test):
+            pass
+        case ast.Try() if any(map(_catches_import_errors, node.handlers)):
+            pass
+        case ast.stmt() | ast.Module():
+            for child in ast.iter_child_nodes(node):
+                yield from _imports(child, package, in_functions)
+
+
+def _catches_import_errors(handler: ast.ExceptHandler) -> bool:
+    names = {node.id for node in ast.walk(handler.type or handler) if isinstance(node, ast.Name)}
+    return handler.type is None or bool(names & _CATCH_IMPORT_ERRORS)
+
+
+def way_to_airflow(module: str, seen: set[str] | None = None) -> list[str]:
+    """The chain of imports by which importing this name loads Airflow; empty if it does not."""
+    if is_airflow(module):
+        return [module]
+    seen = set() if seen is None else seen
+    parts = module.split(".")
+    for name in (".".join(parts[:n]) for n in range(1, len(parts) + 1)):
+        if name in seen:
+            continue
+        seen.add(name)
+        for imported in _top_level_imports(name):
+            if way := way_to_airflow(imported, seen):
+                return [name, *way]
+    return []
+
+
+def _top_level_imports(module: str) -> list[str]:
+    if not (file := _own_file(module)):
+        return []
+    try:
+        tree = ast.parse(Path(file).read_bytes())
+    except (OSError, SyntaxError):  # it cannot be imported here either, which is the error to see
+        return []
+    package = module if Path(file).stem == "__init__" else module.rpartition(".")[0]
+    return list(_imports(tree, package, in_functions=False))
+
+
+def imports_inside(fn: FunctionType) -> list[str]:
+    """What a function imports when it runs."""
+    try:
+        source = inspect.getsource(fn.__code__)
+        tree = ast.parse(f"if True:\n{source}" if source[0].isspace() else source)
+    except (OSError, SyntaxError):  # generated code, or a lambda, which holds no statement
+        return []
+    return list(_imports(tree, fn.__globals__.get("__package__") or "", in_functions=True))

@@ -1,0 +1,147 @@
+"""Making the user's code fit for nodes that have no Airflow, or naming what stands in the way.
+
+The core ships the user's modules as source, for the nodes to import. A module that imports Airflow, as every
+DAG file does, cannot be imported there, so its functions and classes travel by value: one by one, each with
+the globals that it uses.
+"""
+
+import contextlib
+import dis
+import inspect
+import pickle
+import sys
+from collections.abc import Iterator, Mapping
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from airflow_provider_hpcfarm import imports
+
+_DAG_MODULE = "unusual_prefix_"
+_CONFIGURATION = ("airflow_local_settings",)
+_SKIPPED = (str, ())
+
+
+class NeedsAirflow(ValueError):
+    """Something that should run on the cluster cannot do without Airflow."""
+
+
+@contextlib.contextmanager
+def portable(subjects: Mapping[str, object]) -> Iterator[None]:
+    """Within this block the named subjects pickle in a form that loads without Airflow."""
+    names = {name for name in list(sys.modules) if name.startswith(_DAG_MODULE) or imports.is_own(name)}
+    by_value = {name for name in names if name.startswith(_DAG_MODULE) or imports.way_to_airflow(name)}
+    seen: dict[int, object] = {}
+    for name, subject in subjects.items():
+        _Inspector(name, names, seen).inspect(subject)
+    with contextlib.ExitStack() as stack:
+        for name in by_value - cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(sys.modules[name])
+            stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+        # All loaded modules of the user's are shipped, and Airflow's configuration may hold secrets.
+        hidden = {name: sys.modules.pop(name) for name in _CONFIGURATION if name in sys.modules}
+        stack.callback(sys.modules.update, hidden)
+        yield
+
+
+class _Nowhere:
+    def write(self, data: object) -> None:
+        pass
+
+
+class _Inspector(cloudpickle.Pickler):  # type: ignore[misc]
+    """Walks all that an object would take along. `where` says how it was reached."""
+
+    def __init__(self, where: str, own: set[str], seen: dict[int, object]) -> None:
+        super().__init__(_Nowhere(), pickle.HIGHEST_PROTOCOL)
+        self._where, self._own, self._seen = where, own, seen
+        self._harmless: set[type] = set()
+
+    def inspect(self, subject: object) -> None:
+        try:
+            self.dump(subject)
+        except NeedsAirflow:
+            raise
+        except Exception:  # it may not need to travel; if it does, the core says why it cannot
+            return
+
+    def _follow(self, where: str, subject: object) -> None:
+        _Inspector(where, self._own, self._seen).inspect(subject)
+
+    def _refuse(self, problem: str, remedy: str) -> None:
+        raise NeedsAirflow(f"{self._where} {problem}, and the cluster's nodes run without Airflow. {remedy}")
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) in self._harmless:
+            return NotImplemented
+        if isinstance(obj, ModuleType):
+            self._check_module(obj.__name__)
+            return _SKIPPED
+        is_code = isinstance(obj, type | FunctionType)
+        named = obj if is_code else type(obj)
+        if imports.is_airflow(named.__module__ or ""):
+            remedy = "Use it in the DAG and pass the plain value in op_kwargs or the items."
+            if hasattr(type(obj), "_airflow_is_task_decorator"):
+                remedy = "That is a task: call the plain function, which is its `.function`."
+            self._refuse(f"holds Airflow's {named.__qualname__} (from {named.__module__})", remedy)
+        if is_code:
+            return self._reduce_code(obj)
+        if hasattr(type(obj), "cache_info"):
+            self._follow(self._where, obj.__wrapped__)
+            return _SKIPPED
+        self._harmless.add(type(obj))
+        return NotImplemented
+
+    def _check_module(self, name: str) -> None:
+        if way := imports.way_to_airflow(name):
+            self._refuse(
+                f"is the module {', which imports '.join(way)}",
+                "Import the functions by name, with `from ... import ...` at the top of the file.",
+            )
+
+    def _reduce_code(self, code: Any) -> Any:
+        home = code.__globals__.get("__name__") if isinstance(code, FunctionType) else code.__module__
+        if home not in self._own:
+            return super().reducer_override(code)
+        if id(code) not in self._seen:
+            self._seen[id(code)] = code
+            parts = self._function_parts(code) if isinstance(code, FunctionType) else _class_parts(code)
+            for where, part in parts:
+                self._follow(where, part)
+        return _SKIPPED
+
+    def _function_parts(self, fn: FunctionType) -> Iterator[tuple[str, object]]:
+        name = fn.__qualname__
+        for module in imports.imports_inside(fn):
+            if way := imports.way_to_airflow(module):
+                raise NeedsAirflow(
+                    f"{name} imports {', which imports '.join(way)}, and the cluster's nodes run without "
+                    "Airflow. Move the import to the top of the file, and use only plain functions from it."
+                )
+        steps = list(_instructions(fn.__code__))
+        attributes = {step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+        for used in sorted({step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}):
+            value = fn.__globals__.get(used)
+            yield f"{used!r}, which {name} uses,", value
+            if isinstance(value, ModuleType) and value.__name__ in self._own:
+                for attribute in sorted(attributes & vars(value).keys()):
+                    yield f"'{used}.{attribute}', which {name} uses,", vars(value)[attribute]
+        for used, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+            yield f"{used!r}, which {name} uses,", cell
+        yield f"A default argument of {name}", (fn.__defaults__, fn.__kwdefaults__)
+        yield f"An annotation of {name}", inspect.get_annotations(fn)
+        yield f"An attribute of {name}", vars(fn)
+
+
+def _class_parts(cls: type) -> Iterator[tuple[str, object]]:
+    yield f"A base of class {cls.__qualname__}", cls.__bases__
+    for name, member in vars(cls).items():
+        yield f"{cls.__qualname__}.{name}", member
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)

@@ -1,0 +1,10 @@
+import atexit
+import os
+import shutil
+import tempfile
+
+# Importing Airflow reads, and writes to, its home.
+os.environ["AIRFLOW_HOME"] = tempfile.mkdtemp(prefix="airflow-home-")
+atexit.register(shutil.rmtree, os.environ["AIRFLOW_HOME"], ignore_errors=True)
+
+collect_ignore = ["dags"]

@@ -1,0 +1,243 @@
+import json
+import os
+import signal
+import stat
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from farmcore import NOT_RUN, CallsFailed, CheckpointError, DetachedRun, FarmError, Resources, SubmitError
+from tests.detached.cluster import jobs_left, ledger, masters, wait_for, wait_until_nothing_is_left
+from tests.detached.work import step
+
+RESULTS = [0, 10, 20, 30, 40, 50]
+
+
+class Bench:
+    def __init__(self, folder):
+        self.folder, self.runs = folder, folder / "runs"
+        self.settings = {"scheduler": "local", "max_jobs": 1, "cores": 1, "run_dir": self.runs}
+
+    def run(self, name="steps"):
+        return DetachedRun(name, **self.settings)
+
+    def start(self, items=range(6), **options):
+        run = self.run()
+        run.start(step, items, common={"folder": str(self.folder)}, **options)
+        return run
+
+    def hold(self, **options):
+        """A run that has stored items 0 to 2 and is stuck at item 3."""
+        run = self.start(**options)
+        wait_for(lambda: 3 in ledger(self.folder), "item 3")
+        wait_for(lambda: run.results()[2] is not NOT_RUN, "the checkpoint")
+        return run
+
+    def finish(self, run):
+        (self.folder / "open").touch()
+        assert run.wait().state == "done", run.status()
+        return list(run.fetch())
+
+
+@pytest.fixture
+def bench(tmp_path):
+    bench = Bench(tmp_path)
+    yield bench
+    for record in bench.runs.glob("detached/*/record.json"):
+        DetachedRun(record.parent.name, run_dir=bench.runs).cancel()
+    wait_until_nothing_is_left(bench.runs)
+
+
+def test_start_fetch_and_cancel_are_safe_to_repeat(bench):
+    assert bench.run().status().state == bench.run().cancel().state == "absent"
+    with ThreadPoolExecutor(4) as pool:
+        runs = list(pool.map(lambda _: bench.start(), range(4)))
+    assert len({run.id for run in runs}) == 1
+    with pytest.raises(FarmError, match=r"starting|running"):
+        runs[0].fetch()
+    assert bench.finish(bench.run()) == RESULTS
+    assert bench.start().cancel().state == "done"
+    assert list(bench.run().fetch()) == RESULTS
+    assert bench.run().status().attempt == 1
+    assert ledger(bench.folder) == [0, 1, 2, 3, 4, 5]
+    assert stat.S_IMODE((bench.runs / "detached").stat().st_mode) == 0o700
+
+
+def test_a_cancelled_run_resumes(bench):
+    run = bench.hold()
+    assert run.cancel().state == run.cancel().state == "cancelled"
+    assert not jobs_left(bench.runs)
+    with pytest.raises(FarmError, match="cancelled on request") as raised:
+        run.fetch()
+    assert list(raised.value.results)[:3] == RESULTS[:3]
+    assert bench.finish(bench.start()) == RESULTS
+    assert ledger(bench.folder) == [0, 1, 2, 3, 3, 4, 5]
+
+
+def test_a_failed_run_does_only_the_failed_and_missing_calls_again(bench):
+    for flag in ("broken", "open"):
+        (bench.folder / flag).touch()
+    run = bench.start()
+    status = run.wait()
+    assert (status.state, status.failed) == ("failed", [1])
+    assert "item one is broken" in status.summary
+    with pytest.raises(CallsFailed) as raised:
+        run.fetch()
+    assert isinstance(raised.value.results.errors[1], RuntimeError)
+    (bench.folder / "broken").unlink()
+    assert bench.finish(bench.start()) == RESULTS
+    assert ledger(bench.folder) == [0, 1, 1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_killed_master_is_reported_and_its_work_resumes(bench, number):
+    run = bench.hold()
+    (master,) = masters(bench.runs)
+    master.send_signal(number)
+    assert run.wait().state == "lost"
+    wait_until_nothing_is_left(bench.runs)
+    assert bench.finish(bench.start()) == RESULTS
+    assert ledger(bench.folder) == [0, 1, 2, 3, 3, 4, 5]
+
+
+def test_other_work_under_the_same_name_never_gets_the_old_results(bench):
+    old = bench.hold()
+    with pytest.raises(CheckpointError, match="What differs: inputs"):
+        bench.start([2, 0])
+    (master,) = masters(bench.runs)
+    new = bench.start([2, 0], if_changed="restart")
+    wait_for(lambda: master not in masters(bench.runs), "the old master to end")
+    assert old.cancel().state == "absent"
+    assert bench.finish(new) == [20, 0]
+    with pytest.raises(FarmError, match="started afresh"):
+        old.fetch()
+
+
+def test_a_run_that_nobody_asks_after_cancels_itself(bench):
+    run = bench.start(lease=4)
+    wait_for(lambda: run.status().is_live and 3 in ledger(bench.folder), "item 3")
+    wait_until_nothing_is_left(bench.runs)
+    status = run.status()
+    assert status.state == "cancelled"
+    assert "lease of 4 s" in status.message
+
+
+def test_one_run_feeds_another_which_is_reduced(bench):
+    first, second = bench.start(), bench.run("second")
+    with pytest.raises(FarmError, match="Only a run that is done"):
+        second.start(str, first)
+    bench.finish(first)
+    second.start(lambda x: x + 1, first, reduce=sum)
+    first.remove()
+    assert second.wait().n_calls == 6
+    assert second.fetch() == sum(RESULTS) + 6
+    assert list(second.results()) == [x + 1 for x in RESULTS]
+    assert not (bench.runs / "detached" / "steps").exists()
+
+
+def test_a_failing_reduce_loses_no_result(bench):
+    run = bench.start(range(3), reduce=lambda results: 1 / 0)
+    assert "ZeroDivisionError" in run.wait().message
+    assert list(run.results()) == RESULTS[:3]
+
+
+def test_only_runs_that_were_fetched_long_ago_are_pruned(bench):
+    runs = {name: bench.run(name) for name in ("fetched", "kept", "unfetched")}
+    for run in runs.values():
+        run.start(abs, [])
+        run.wait()
+    assert list(runs["fetched"].fetch()) == list(runs["kept"].fetch()) == []
+    runs["kept"].keep()
+    long_ago = time.time() - 31 * 86400
+    for path in (bench.runs / "detached").rglob("*"):
+        os.utime(path, (long_ago, long_ago))
+    bench.start([])
+    assert [run.status().state for run in runs.values()] == ["absent", "done", "done"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"lease": 0}, "at least a second"),
+        ({"checkpoint": "x"}, "its own folder"),
+        ({"if_changed": "keep"}, "error"),
+        ({"on_error": "ignore"}, "on_error"),
+        ({"call_timout": 3}, "call_timout"),
+        ({"master_job": True}, "needs a batch scheduler"),
+    ],
+)
+def test_bad_options_are_refused_at_start(bench, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        bench.start(**options)
+    assert not masters(bench.runs)
+
+
+@pytest.mark.parametrize("name", ["", "..", "a/b", "-x", "a b"])
+def test_a_name_is_never_a_path(name):
+    with pytest.raises(ValueError, match="cannot name a run"):
+        DetachedRun(name)
+
+
+def test_the_command_starts_a_run_that_outlives_it(bench):
+    def hpcfarm(*arguments, **options):
+        argv = [sys.executable, "-m", "farmcore.cli", "detached", *arguments, "--run-dir", "runs"]
+        return subprocess.run(argv, cwd=bench.folder, capture_output=True, text=True, **options)
+
+    (bench.folder / "model.py").write_text("def share(x, of):\n    return {'share': of / x}\n")
+    start = ["start", "shares", "model:share", "-", "--json", "--common", '{"of": 8}', "--scheduler", "local"]
+    assert "Line 2 of <stdin> is not JSON" in hpcfarm(*start, input="1\nx\n").stderr
+    assert hpcfarm(*start, "--on-error", "collect", input="2\r\n0\r\n\r\n4").returncode == 0
+    status = json.loads(hpcfarm("status", "shares", "--wait", "--json").stdout)
+    assert (status["state"], status["failed"]) == ("done", [1])
+    fetched = hpcfarm("fetch", "shares")
+    first, error, last = map(json.loads, fetched.stdout.splitlines())
+    assert (first, last, fetched.returncode) == ({"share": 4}, {"share": 2}, 1)
+    assert "ZeroDivisionError" in error["error"]
+    assert "removed" in hpcfarm("cancel", "shares", "--remove").stdout
+    assert hpcfarm("status", "shares").returncode == 1
+
+
+def test_the_example_in_the_docs(bench, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "detached.md").read_text()
+    for name, value in bench.settings.items():
+        monkeypatch.setenv(f"HPCFARM_{name.upper()}", str(value))
+    first, later = (block.partition("```")[0] for block in page.split("```python\n")[1:3])
+    subprocess.run([sys.executable, "-c", first], check=True)
+    assert subprocess.check_output([sys.executable, "-c", later], text=True).split()[-1] == "168"
+
+
+@pytest.fixture
+def remote(bench):
+    bench.settings |= {
+        "scheduler": "slurm",
+        "via": os.environ["HPCFARM_TEST_SSH_HOST"],
+        "ssh_options": ["-F", os.environ["HPCFARM_TEST_SSH_CONFIG"]],
+        "python": sys.executable,
+    }
+    return bench
+
+
+@pytest.mark.testbed("slurm", "ssh")
+def test_a_master_job_over_ssh_that_dies_leaves_no_job_and_resumes(remote):
+    run = remote.hold(master_job=Resources(walltime="10m"))
+    assert len(jobs_left(remote.runs)) == 2
+    (master,) = masters(remote.runs)
+    master.kill()
+    status = run.wait()
+    assert (status.state, "Its job" in status.message) == ("lost", True)
+    wait_until_nothing_is_left(remote.runs)
+    assert remote.finish(remote.start(master_job=True)) == RESULTS
+    assert ledger(remote.folder) == [0, 1, 2, 3, 3, 4, 5]
+
+
+@pytest.mark.testbed("slurm", "ssh")
+def test_a_waiting_master_job_says_why_and_can_be_cancelled(remote):
+    with pytest.raises(SubmitError, match="nowhere"):
+        remote.start(master_job=Resources(queue="nowhere"))
+    run = remote.start(master_job=Resources(directives="--begin=now+1hour"))
+    wait_for(lambda: "pending (BeginTime" in run.status().message, "the reason")
+    assert run.cancel().state == "cancelled"
