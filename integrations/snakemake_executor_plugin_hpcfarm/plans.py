@@ -31,6 +31,9 @@ class Planner:
         """`path` is the fastest that may be used, and `why` the reason if that is not the shell."""
         self._executor, self._workflow = executor, executor.workflow
         self._shares_files = executor.shares(SharedFSUsage.INPUT_OUTPUT)
+        self._brings_its_sources = self._workflow.remote_execution_settings.job_deploy_sources and not (
+            self._workflow.storage_settings.assume_common_workdir or executor.shares(SharedFSUsage.SOURCES)
+        )
         self._said: set[tuple[str, type, str]] = set()
         if self._workflow.remote_execution_settings.precommand:
             path, why = "plain", "--precommand is set"
@@ -55,9 +58,7 @@ class Planner:
         if isinstance(way, Shell):
             self._commands.prepare(job)
             cwd = here
-        elif not (
-            self._workflow.storage_settings.assume_common_workdir or self._executor.shares(*_FOR_A_FORK[:1])
-        ):
+        elif self._brings_its_sources:
             cwd = None
         inputs = job.get_wait_for_files() if self._shares_files else []
         products = (

@@ -145,7 +145,7 @@ def test_nodes_that_share_no_files_get_them_through_storage(tmp_path):
     shelf.mkdir()
     (shelf / "in").write_text("given\n")
     storage = "--default-storage-provider", "fs", "--default-storage-prefix", str(shelf)
-    snakemake(folder, *LOCAL_FARM, *storage, "--shared-fs-usage", "none")
+    snakemake(folder, *LOCAL_FARM, *storage, "--shared-fs-usage", "none", "--job-deploy-sources")
     given, workdir = (shelf / "out").read_text().split()
     assert given == "given" and not Path(workdir).exists()
 

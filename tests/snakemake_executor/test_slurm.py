@@ -41,7 +41,7 @@ def test_200_jobs_go_through_two_scheduler_jobs_and_leave_none(tmp_path):
     ids = ever_submitted(tmp_path / "runs")
     assert 1 <= len({job for _, job in rows}) <= len(ids) <= 2
     assert not queued(ids)
-    assert "core-hours" in log
+    assert re.search(r"hpcfarm: .*core-\w+ held", log)
 
 
 @slurm

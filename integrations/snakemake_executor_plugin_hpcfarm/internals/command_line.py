@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import yte
+import yte  # type: ignore[import-untyped]
 
 _DEFAULTS = {"--scheduler": "ilp", "--max-jobs-per-timespan": "100/1s"}
 

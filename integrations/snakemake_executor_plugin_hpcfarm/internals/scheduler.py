@@ -19,7 +19,7 @@ from snakemake_executor_plugin_hpcfarm.ready import ReadyJobs
 
 def lift(workflow: Any, command_line: CommandLine) -> None:
     """Called as the scheduler builds its executor, the one moment before its first and dearest round."""
-    scheduler = locals_of(JobScheduler.__init__).get("self")
+    scheduler: Any = locals_of(JobScheduler.__init__).get("self")
     if type(scheduler) is not JobScheduler:
         return
     Job.is_pipe_or_service_input = lambda job, path: path in _pipe_or_service_inputs(job)

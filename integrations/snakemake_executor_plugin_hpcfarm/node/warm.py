@@ -71,7 +71,8 @@ class _Parser:
 
     def run(self, job: _Job) -> tuple[int, str]:
         decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-        tail, sources, returncode = "", [self._link, self._output], None
+        sources: list[Any] = [self._link, self._output]
+        tail, returncode = "", None
         with suppress(ConnectionError):
             self._link.send(job)
         while returncode is None:
@@ -139,7 +140,7 @@ def _leave_slot(task: Task, output: int) -> None:
     os.chdir(task.cwd or ".")
     sys.path.insert(0, os.getcwd())  # as `python -m snakemake` has it
     warnings.filters[:] = [entry for entry in warnings.filters if entry[0] != "always"]  # type: ignore[index]
-    warnings.showwarning = _show_warning
+    warnings.showwarning = _show_warning  # type: ignore[assignment]
     for name, value in task.env.items():
         if value is None:
             os.environ.pop(name, None)

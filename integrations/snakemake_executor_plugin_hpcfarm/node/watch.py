@@ -6,6 +6,7 @@ forks would share or lose: threads, open files, random state, the time, or what 
 """
 
 import os
+import re
 import stat
 import sys
 import sysconfig
@@ -27,7 +28,7 @@ _VOLATILE_NAMES = {
 _OUTSIDE = {"subprocess.Popen", "os.system", "os.posix_spawn", "os.fork", "socket.connect", "sqlite3.connect"}
 _INSTALLED = tuple({sysconfig.get_path(name) + "/" for name in ("stdlib", "purelib", "platlib")})
 _NOT_DATA = (*_INSTALLED, "/proc/", "/sys/", "/dev/null")
-_CACHE = "/snakemake/source-cache"
+_CACHES = re.compile("/snakemake/source-cache|/__pycache__")
 _stat = os.stat
 
 
@@ -89,7 +90,7 @@ class Watch:
         if not self._active or isinstance(path, int):
             return
         key = os.path.abspath(os.fsdecode(path)), listed
-        if key not in self._seen and not (key[0] + "/").startswith(_NOT_DATA) and _CACHE not in key[0]:
+        if key not in self._seen and not (key[0] + "/").startswith(_NOT_DATA) and not _CACHES.search(key[0]):
             self._active = False
             self._seen[key] = _look(*key)
             self._active = True
