@@ -161,6 +161,13 @@ class Settings:
         # A file that both sides share gives this side the same `via`, which must not be followed again.
         return cls._load(check_settings(data["settings"]) | {"via": None}, data["profiles"])
 
+    @classmethod
+    def restore(cls, data: Mapping[str, Any]) -> "Settings":
+        """The settings that gave this `to_remote`, with their profiles. No variable or file is read."""
+        settings = cls(**data["settings"])
+        vars(settings).update(_profiles=data["profiles"])
+        return settings
+
     def for_profile(self, name: str) -> "Settings":
         """The settings of jobs for calls whose `Resources` name this profile; "" gives these settings.
 

@@ -27,7 +27,8 @@ _COLOURS = {"ok": "green", "warn": "yellow", "FAIL": "red"}
 _REMEDIES = {
     "accepted": "Correct what the scheduler names: usually queue, account, walltime or memory. "
     "`hpcfarm script` prints the job script.",
-    "started": "Ask for less or for another queue, or allow more time with --wait.",
+    "started": "If it waits or is held, ask for less or for another queue, or allow more time with --wait. "
+    "If it ended, its log says why: check python, setup, and that nodes see run_dir.",
     "reached master": "If the log shows that Python or a module is missing, correct python or setup. If it "
     "lists addresses, set address to a name of the submitting host that nodes reach, and ports to a range "
     "that the firewall opens. If there is no log, set run_dir to a folder that nodes see.",
@@ -125,7 +126,7 @@ class _Probe:
         elif event.kind == "job_state" and event.text != self._last_news:
             self._last_news = event.text
             click.echo(f"{'':22}{event.text}")
-        elif event.kind == "job_ended" and data.get("exit_code"):
+        elif event.kind == "job_ended" and "exit code" in data["reason"]:
             yield from self._passed("started", waited)
         elif event.kind == "worker_joined":
             self._granted = Shape(data["cores"], data["memory_bytes"], data["gpus"])

@@ -4,6 +4,7 @@ import os
 import platform
 import subprocess
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 LINE_VARIABLE = "HPCFARM_LINE"
@@ -36,11 +37,9 @@ class Machine(NamedTuple):
 
 
 def describe_machine() -> Machine:
-    from importlib.metadata import distributions
-
-    found = [item.metadata for item in distributions()]
-    packages = {
-        item["Name"].lower().replace("_", "-"): item["Version"] for item in found[::-1] if "Name" in item
-    }
+    # The folders' names say enough. Opening hundreds of metadata files takes long on a network file system.
+    names = [path.name for folder in sys.path[::-1] for path in Path(folder).glob("*-*.*-info")]
+    found = (name.rpartition(".")[0].split("-") for name in names)
+    packages = {words[0].lower().replace("_", "-"): words[1] for words in found}
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return Machine(platform.node(), platform.python_version(), sys.executable, os.getcwd(), cpus, packages)

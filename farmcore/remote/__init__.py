@@ -6,8 +6,10 @@ The server outlives any one SSH connection. Each connection starts a gate, which
 output to the server, and the session goes on from where it broke off.
 """
 
+import msgspec
+
 from farmcore.settings import Settings
-from farmcore.wire.messages import Deliver, MasterLink
+from farmcore.wire.messages import Buffer, Deliver, MasterLink
 
 
 def connect(settings: Settings, deliver: Deliver) -> MasterLink:
@@ -15,3 +17,8 @@ def connect(settings: Settings, deliver: Deliver) -> MasterLink:
     from farmcore.remote.client import Client
 
     return Client(settings, deliver)
+
+
+def settings_there(payload: Buffer) -> Settings:
+    """The payload of a remote master's `Ready`: its settings, with what the login node's files added."""
+    return Settings.restore(msgspec.msgpack.decode(payload))

@@ -61,6 +61,8 @@ class Client:
         except Exception as error:
             if self._request.place:
                 ended = Ended("FarmError", self._loss(error))
+                if self._quit_at:  # nobody is left to raise it to
+                    self._warn(ended.text)
             else:
                 ended = Ended() if self._quit_at else Ended("StartupError", str(error))
         self._session.close()
@@ -94,7 +96,7 @@ class Client:
             raise StartupError(f"On {host}: {answer.text}")
         if answer.outcome == "gone":
             limit = format_time(self._settings.reattach_within)
-            text = f"It was killed, or the link was down for longer than reattach_within ({limit})."
+            text = f"It was killed or cancelled there, or the link was down for longer than reattach_within ({limit})."
             raise _Gone(f"{text}\n{answer.text}".strip())
         if answer.outcome == "elsewhere":
             self._request = msgspec.structs.replace(self._request, may_hop=False)

@@ -3,14 +3,30 @@
 import os
 import signal
 import socket
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 
+import msgspec
+
+from farmcore.errors import FarmError
 from farmcore.events import Event
 from farmcore.master.loop import start_master
 from farmcore.remote.session import SILENCE_S, Farewell, Session
 from farmcore.settings import Settings
-from farmcore.wire.messages import Away, Buffer, Logged, Message, Note, Printed, Quit, Ready
+from farmcore.wire.messages import (
+    Away,
+    Buffer,
+    Cancelled,
+    Ended,
+    Logged,
+    MasterLink,
+    Message,
+    Note,
+    Printed,
+    Quit,
+    Ready,
+)
 
 _CHATTER_BYTES = 32 << 20
 """Beyond this backlog, what calls print is left to the jobs' logs."""
@@ -25,6 +41,8 @@ class Server:
         self._gate: tuple[socket.socket, list[int]] | None = None
         self._is_away = False
         self._is_stopping = False
+        self._cancelled_at = 0.0
+        self._master: MasterLink | None = None
 
     def serve(self) -> None:
         """Until the front end says farewell or stays away too long, or a signal comes. No job is left."""
@@ -32,18 +50,29 @@ class Server:
             signal.signal(number, self._stop)
         self._listener.setblocking(False)
         self._session.watch(self._listener)
-        self._master = start_master(self._settings, self._deliver)
+        try:
+            self._master = start_master(self._settings, self._deliver)
+        except (FarmError, ValueError, TypeError) as error:
+            self._session.send(Ended("StartupError", f"On {os.uname()[1]}: {error}"))
         try:
             with suppress(Farewell):
                 while not self._is_stopping and not self._has_waited_too_long():
                     self._step()
         finally:
             self._listener.close()
-            self._master.send(Quit())
-            self._master.join()
+            if self._master:
+                self._master.send(Quit())
+                self._master.join()
 
     def _has_waited_too_long(self) -> bool:
-        return self._is_away and self._session.silent_s > self._settings.reattach_within
+        """`hpcfarm cancel` is the front end's to act on, unless that has not been heard from since."""
+        silent_s = self._session.silent_s
+        is_cancelled = time.time() - silent_s < self._cancelled_at
+        return self._is_away and (is_cancelled or silent_s > self._settings.reattach_within)
+
+    def _tell_master(self, message: Message, payload: Buffer = b"") -> None:
+        if self._master:
+            self._master.send(message, [payload] if len(payload) else ())
 
     def _stop(self, *_: object) -> None:
         self._is_stopping = True
@@ -53,13 +82,13 @@ class Server:
         self._accept()
         try:
             for message, payload in self._session.step(1):
-                self._master.send(message, [payload] if len(payload) else ())
+                self._tell_master(message, payload)
         except EOFError:
             self._drop_gate()
         is_away = not self._gate or self._session.silent_s > SILENCE_S
         if is_away != self._is_away:
             self._is_away = is_away
-            self._master.send(Away(is_away))
+            self._tell_master(Away(is_away))
 
     def _accept(self) -> None:
         """A new gate replaces the old one, whose end sshd may take hours to notice."""
@@ -95,7 +124,11 @@ class Server:
             return
         if isinstance(message, Printed | Logged) and is_swamped:
             return
-        self._session.send(message, [payload] if len(payload) else ())
         if isinstance(message, Ready):
+            payload = msgspec.msgpack.encode(self._settings.to_remote())
+        self._session.send(message, [payload] if len(payload) else ())
+        if isinstance(message, Cancelled):
+            self._cancelled_at = time.time()
+        elif isinstance(message, Ready):
             for text in self._warnings:
                 self._session.send(Note(Event(kind="warning", text=text)))

@@ -1,0 +1,260 @@
+"""A real front end, gate, server, master and workers; only `ssh` is a stand-in, unless a test says otherwise."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from farmcore import Farm, FarmError, Resources, StartupError
+from farmcore.cancelling import cancel_run
+from farmcore.remote import client, connect
+from farmcore.remote.handshake import GATE
+from farmcore.settings import Settings
+from farmcore.wire.messages import Ended, Quit
+from tests.remote.fake_ssh import wait_for
+
+OFFLINE = "echo 'ssh: connect to host login port 22: Network is unreachable' >&2; exit 255"
+DENIED = "echo 'me@login: Permission denied (publickey).' >&2; exit 255"
+
+
+@pytest.fixture
+def settings(ssh):
+    return ssh.settings | {"scheduler": "local", "max_jobs": 1, "cores": 1, "progress": False}
+
+
+def held_call(folder):
+    """A call that notes each start, and returns once the file `go` exists."""
+
+    def call(size):
+        import time
+
+        with open(folder / "starts", "a") as starts:
+            starts.write(".")
+        while not (folder / "go").exists():
+            time.sleep(0.02)
+        (folder / "done").touch()
+        return b"x" * size
+
+    return call
+
+
+def family(farm):
+    """The slot, its worker and the server, as processes."""
+    return lineage(farm.submit(os.getpid).result(60))
+
+
+def lineage(slot_id):
+    processes = [psutil.Process(slot_id)]
+    while GATE not in processes[-1].cmdline():
+        processes.append(processes[-1].parent())
+    return processes
+
+
+def have_ended(processes):
+    def has_ended(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return lambda: all(map(has_ended, processes))
+
+
+def test_results_wait_while_the_link_is_down_and_idle_jobs_end(ssh, settings, tmp_path):
+    with Farm(**settings, idle_timeout=0.5) as farm:
+        warned = []
+        farm.subscribe(lambda event: event.kind == "warning" and warned.append(event.text))
+        slot, *_, server = family(farm)
+        options = farm.options(chunk_size=1)
+        futures = [options.submit(held_call(tmp_path), size) for size in (20_000_000, 1, 2)]
+        wait_for((tmp_path / "starts").exists)
+        ssh.behave(OFFLINE)
+        ssh.signal()
+        wait_for(lambda: warned)
+        (tmp_path / "go").touch()
+        wait_for(lambda: not server.children())
+        assert not futures[0].done()
+        ssh.behave("")
+        assert [len(future.result(60)) for future in futures] == [20_000_000, 1, 2]
+    assert (tmp_path / "starts").read_text() == "..."
+    assert len(warned) == 1 and "Results wait for 12 h" in warned[0]
+    wait_for(have_ended([slot, server]))
+
+
+def test_a_frozen_link_is_replaced(ssh, settings, monkeypatch):
+    with Farm(**settings) as farm:
+        before = farm.submit(os.getpid).result(60)
+        ssh.signal(signal.SIGSTOP)
+        future = farm.submit(os.getpid)
+        with monkeypatch.context() as patch:
+            patch.setattr(client, "SILENCE_S", 0.5)
+            wait_for(lambda: len(ssh.logins()) > 1)
+        assert future.result(60) == before
+
+
+@pytest.mark.parametrize("can_hop", [True, False])
+def test_an_alias_that_leads_to_another_host_still_finds_the_master(ssh, settings, can_hop):
+    ssh.behave("FAKE_HOST=login1")
+    with Farm(**settings) as farm:
+        before = farm.submit(os.getpid).result(60)
+        rotate = '[ $host = login ] && [ "$(wc -l <logins)" -lt 5 ] && FAKE_HOST=login2 || FAKE_HOST=login1'
+        ssh.behave(rotate if can_hop else f"[ $host = login ] || {{ {DENIED}; }}\n{rotate}")
+        ssh.signal()
+        assert farm.submit(os.getpid).result(60) == before
+        processes = family(farm)
+    assert ssh.logins() == ["login", "login", "login1"] + ["login", "login"] * (not can_hop)
+    wait_for(have_ended(processes))
+
+
+def test_a_refused_login_is_not_repeated_and_the_master_ends_at_its_limit(ssh, settings, tmp_path):
+    with Farm(**settings, reattach_within=1) as farm:
+        processes = family(farm)
+        future = farm.submit(held_call(tmp_path), 1)
+        ssh.behave(DENIED)
+        ssh.signal()
+        with pytest.raises(FarmError, match=r"(?s)Lost the master.*Permission denied.*hpcfarm cancel \d"):
+            future.result(60)
+    wait_for(have_ended(processes))
+    assert ssh.logins() == ["login", "login"]
+
+
+def test_after_a_refused_login_the_run_goes_on_through_one_made_by_hand(ssh, settings):
+    with Farm(**settings) as farm:
+        warned = []
+        farm.subscribe(lambda event: event.kind == "warning" and warned.append(event.text))
+        before = farm.submit(os.getpid).result(60)
+        (ssh.folder / "shared").write_text("255")
+        ssh.behave(DENIED)
+        ssh.signal()
+        assert "log in by hand" in wait_for(lambda: warned)[0]
+        ssh.behave("")
+        (ssh.folder / "shared").write_text("0")
+        assert farm.submit(os.getpid).result(60) == before
+    assert ssh.logins() == ["login"] * 3
+
+
+def test_a_killed_master_is_an_error(ssh, settings, tmp_path):
+    with Farm(**settings, lost_after=2) as farm:
+        processes = family(farm)
+        future = farm.submit(held_call(tmp_path), 1)
+        processes[-1].kill()
+        with pytest.raises(FarmError, match=r"Lost the master on login\. It was killed"):
+            future.result(60)
+    wait_for(have_ended(processes))
+
+
+@pytest.mark.parametrize("how", ["Ctrl-C", "SIGKILL"])
+def test_a_front_end_that_is_stopped_leaves_nothing(settings, how):
+    code = f"""if True:
+        import os, signal, time
+        from farmcore import Farm
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with Farm(**{settings}) as farm:
+            print(farm.submit(os.getpid).result(), flush=True)
+            farm.submit(time.sleep, 600).result()
+    """
+    with subprocess.Popen([sys.executable, "-c", code], stdout=-1, start_new_session=True) as front:
+        processes = lineage(int(front.stdout.readline())) + psutil.Process(front.pid).children()
+        if how == "Ctrl-C":
+            os.killpg(front.pid, signal.SIGINT)
+        else:
+            front.kill()
+    wait_for(have_ended(processes))
+
+
+def test_mistakes_on_the_login_node_come_before_any_job(ssh, settings):
+    with (
+        Farm(**settings, profile="nowhere") as farm,
+        pytest.raises(StartupError, match="On login: .*no profile"),
+    ):
+        farm.submit(abs, 1).result(60)
+    with Farm(**settings, run_dir="/dev/null/runs") as farm, pytest.raises(StartupError, match="Set run_dir"):
+        farm.submit(abs, 1).result(60)
+    ssh.behave(DENIED)
+    with Farm(**settings) as farm, pytest.raises(StartupError, match="Permission denied"):
+        farm.submit(abs, 1).result(60)
+    assert ssh.logins() == ["login"] * 3
+
+
+def test_cancel_on_the_login_node_ends_a_master_whose_front_end_is_away(ssh, settings, tmp_path):
+    ssh.behave("unset FAKE_HOST")
+    with Farm(**settings) as farm:
+        processes = family(farm)
+        future = farm.submit(held_call(tmp_path), 1)
+        ssh.behave(OFFLINE)
+        ssh.signal()
+        cancel_run(Path(farm.status().folder))
+        wait_for(have_ended(processes))
+        ssh.behave("unset FAKE_HOST")
+        with pytest.raises(FarmError, match="cancelled there"):
+            future.result(60)
+
+
+def test_the_login_nodes_own_file_counts_as_it_would_there(ssh, settings):
+    (ssh.folder / "hpcfarm.toml").write_text('max_calls_per_slot = 1\n[profiles.theirs]\nenv = {A = "there"}')
+    with Farm(**settings | {"max_jobs": 2}, env={"A": "here"}, workdir="~") as farm:
+        assert farm.submit(os.getcwd).result(60) == str(ssh.folder)
+        assert farm.submit(os.getenv, "A").result(60) == "here"
+        assert farm.options(needs=Resources(profile="theirs")).submit(os.getenv, "A").result(60) == "there"
+        assert len({farm.submit(os.getpid).result(60) for _ in range(3)}) == 3
+        with pytest.raises(ValueError, match="Did you mean 'theirs'"):
+            farm.options(needs=Resources(profile="their")).submit(abs, 1)
+
+
+def test_leaving_does_not_wait_for_a_slow_login(ssh, settings):
+    ssh.behave("read -d '' script; read never")
+    delivered = []
+    link = connect(Settings(**settings), lambda message, payload: delivered.append(message))
+    wait_for(ssh.logins)
+    link.send(Quit())
+    link.join()
+    assert delivered == [Ended()]
+
+
+@pytest.mark.testbed("ssh", "slurm")
+def test_through_real_sshd_to_real_slurm_within_the_sites_limits(tmp_path):
+    (tmp_path / "hpcfarm").mkdir()
+    (tmp_path / "hpcfarm/hpcfarm.toml").write_text('address = "127.0.0.1"\n[limits]\nmax_jobs = 2')
+    settings = {
+        "via": "testbed",
+        "ssh_options": ["-F", os.environ["HPCFARM_TEST_SSH_CONFIG"]],
+        "setup": [
+            f"export SLURM_CONF={os.environ['SLURM_CONF']} XDG_CONFIG_DIRS={tmp_path}",
+            f"PATH={Path(sys.executable).parent}:$PATH",
+        ],
+        "run_dir": tmp_path / "runs",
+    }
+    table = os.urandom(20_000_000)
+
+    def look_up(index, table):
+        import time
+
+        time.sleep(0.05)
+        return table[index], os.environ["SLURM_JOB_ID"]
+
+    def ssh_clients():
+        return [child for child in psutil.Process().children() if child.name() == "ssh"]
+
+    events = []
+    with Farm(**settings, max_jobs=9) as farm:
+        farm.subscribe(events.append)
+        options = farm.options(common={"table": table})
+        jobs = set()
+        while len(jobs) < 2:
+            jobs |= {job for _, job in options.run(look_up, range(100))}
+        (link,) = ssh_clients()
+        assert len(table) < link.io_counters().read_chars < 1.2 * len(table)
+        results = options.map(look_up, range(40))
+        first = next(results)
+        link.kill()
+        assert bytes(value for value, _ in [first, *results]) == table[:40]
+    assert sum(event.kind == "job_submitted" for event in events) == 2
+    assert any("max_jobs=9 is changed to 2" in event.text for event in events)
+    assert not ssh_clients()
+    (folder,) = (tmp_path / "runs").glob("*/logs/..")
+    squeue = ["squeue", "-h", "-t", "pending,running", "-n", f"hpcfarm-{folder.resolve().name}"]
+    assert subprocess.check_output(squeue) == b""
