@@ -31,19 +31,21 @@ class _Spell:
     def __init__(self, began: float, before: Status) -> None:
         self.began = began
         self._before = before
+        self._total = 0
         self._marks: deque[tuple[float, int]] = deque(maxlen=_WINDOW)
 
     def frame(self, now: float, status: Status) -> Frame:
         done, left = status.n_done - self._before.n_done, status.n_running + status.n_waiting
         n_failed = status.n_failed - self._before.n_failed
-        counts = f"{done:,}/{done + left:,} calls" + (f" ({n_failed:,} failed)" if n_failed else "")
+        self._total = done + left if left else max(self._total, done)  # work that was stopped is not all done
+        counts = f"{done:,}/{self._total:,} calls" + (f" ({n_failed:,} failed)" if n_failed else "")
         if not left:
-            return Frame(done, done, f"{counts} in {format_time(round(now - self.began))}")
+            return Frame(done, self._total, f"{counts} in {format_time(round(now - self.began))}")
         parts = [counts]
         if rate := self._rate(now, done, status):
             parts += [format_rate(rate), f"ETA {format_time(round(left / rate))}"]
         parts.append(describe_workers(status))
-        return Frame(done, done + left, ", ".join(parts))
+        return Frame(done, self._total, ", ".join(parts))
 
     def _rate(self, now: float, done: int, status: Status) -> float:
         """Over the last moments at which calls finished, however far apart; the first wait does not count."""
@@ -66,7 +68,8 @@ def describe_workers(status: Status) -> str:
     text = f"{len(status.workers):,} worker{'s' * (len(status.workers) != 1)} up"
     if status.jobs_pending:
         text += f", {status.jobs_pending:,} pending"
-    return text + (f" ({', '.join(status.reasons)})" if status.reasons else "")
+    reasons = ", ".join(reason for reason in status.reasons if reason != "pending")
+    return f"{text} ({reasons})" if reasons else text
 
 
 def _say(text: str) -> None:

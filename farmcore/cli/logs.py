@@ -11,6 +11,7 @@ import click
 from farmcore.cli.runs import root_option
 from farmcore.errors import FarmError
 from farmcore.runs.stored import Run, find_run
+from farmcore.schedulers import create_scheduler
 
 _BLOCK_BYTES = 1 << 16
 _LINES = 20
@@ -48,10 +49,16 @@ def _job_number(run: Run, job_id: str) -> int:
 
 
 def _logs(run: Run, job: int | None) -> list[Path]:
-    numbered = [([int(n) for n in re.findall(r"\d+", path.name)], path) for path in run.folder.logs.glob("*")]
-    return [
-        path for numbers, path in sorted(numbered) if path.is_file() and (job is None or numbers[:1] == [job])
-    ]
+    """Job N writes `job-N.log`, and its scheduler `scheduler-N` or, in an array, `scheduler-FIRST-INDEX`."""
+    first_index = getattr(create_scheduler(run.settings, run.folder), "first_index", 0)
+
+    def job_of(path: Path) -> int:
+        if array := re.fullmatch(r"scheduler-(\d+)-(\d+)", path.name):
+            return int(array[1]) + int(array[2]) - first_index
+        return int(number[0]) if (number := re.search(r"\d+", path.name)) else 0
+
+    paths = sorted((job_of(path), path) for path in run.folder.logs.glob("*") if path.is_file())
+    return [path for number, path in paths if job in (None, number)]
 
 
 class _Printer:

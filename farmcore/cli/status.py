@@ -15,12 +15,13 @@ from rich.table import Table as RichTable
 from farmcore.cli.runs import root_option
 from farmcore.display import Table, describe_state, live_workers, past_workers
 from farmcore.progress import describe_workers
+from farmcore.runs.history import History
 from farmcore.runs.stored import FORMAT, Run, find_run, list_runs
 from farmcore.units import format_time
 
 _REFRESH_S = 2
 _RECENT = 10
-_ERRORS = 5
+_TROUBLES = 3
 _ROWS = 50
 
 
@@ -109,17 +110,24 @@ def _details(run: Run, limit: int | None) -> Iterator[RenderableType]:
     if run.state == "running":
         yield f"{calls}, {status.n_running:,} running, {status.n_waiting:,} waiting"
         yield f"Jobs: {describe_workers(msgspec.structs.replace(status, reasons={}))}"
-        yield from (f"  {count:,} waiting: {reason}" for reason, count in status.reasons.items())
+        reasons = status.reasons.items()
+        yield from (f"  {count:,} waiting: {reason}" for reason, count in reasons if reason != "pending")
     else:
         yield calls
-    for failure in sorted(history.failures, key=lambda failure: -failure.count)[:_ERRORS]:
-        message = failure.message.partition("\n")[0][:200]
-        yield f"  {failure.count:,} x {failure.type} in {failure.label}: {message}"
+    yield from _troubles(history)
     yield from status.usage.splitlines()
     workers = live_workers(status.workers) if run.state == "running" else past_workers(history)
     if workers.rows:
         yield ""
         yield _rich(workers, limit)
+
+
+def _troubles(history: History) -> Iterator[str]:
+    for failure in sorted(history.failures, key=lambda failure: -failure.count)[:_TROUBLES]:
+        message = failure.message.partition("\n")[0][:200]
+        yield f"Error: {failure.count:,} x {failure.type} in {failure.label}: {message}"
+    for note in history.notes[-_TROUBLES:]:
+        yield f"After {format_time(round(note.time))}: {note.text}"
 
 
 def _rich(data: Table, limit: int | None) -> RichTable:

@@ -12,11 +12,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+from numpy.typing import NDArray
 
 from farmcore.display import format_duration
 from farmcore.runs.history import History, Label, bucket_start
 
-MEMORY = {"peak of a worker": "#2b6cb0", "requested": "#1f2933"}
+Floats = NDArray[np.float64]
+
+MEMORY_COLOURS = ("#2b6cb0", "#1f2933")
 _COLOURS = ("#2b6cb0", "#2f9e6e", "#8a5cc2", "#d9730d", "#1aa3b8", "#c94f9b", "#7d8a12")
 _OTHER = "#5f6b7a"
 _DURATION_TICKS = (*(10.0**n for n in range(-9, 2)), 60, 600, 3600, 36000, 360000)
@@ -80,16 +83,32 @@ def throughput(history: History, palette: Palette) -> str:
     name, per_s = ("second", 1) if mean >= 1 else ("minute", 60) if mean >= 1 / 60 else ("hour", 3600)
     axes = new_axes(11, 2.2)
     unit_s = time_axis(axes, history.now)
-    below = np.zeros(len(edges) - 1)
+    rates = {}
     for colour, labels in palette.groups():
         counts = [sum(label.done_by_bin.get(at, 0) for label in labels) for at in range(n_bins)]
-        done = np.interp(edges, stored_edges, np.cumsum([0, *counts]))
-        above = below + np.diff(done) / np.diff(edges) * per_s
-        axes.stairs(above, edges / unit_s, baseline=below, fill=True, color=colour, linewidth=0)
-        below = above
-    axes.set(ylabel=f"calls per {name}", ylim=(0, 1.05 * below.max()))
-    axes.yaxis.set_major_formatter(EngFormatter(sep="") if below.max() >= 1e4 else "{x:,g}")
+        rates[colour] = (
+            np.diff(np.interp(edges, stored_edges, np.cumsum([0, *counts]))) / np.diff(edges) * per_s
+        )
+    _draw_rates(axes, edges / unit_s, rates)
+    axes.set_ylabel(f"calls per {name}")
+    axes.yaxis.set_major_formatter(lambda rate, _: EngFormatter(sep="")(rate) if rate >= 1e3 else f"{rate:g}")
     return to_svg(axes)
+
+
+def _draw_rates(axes: Axes, edges: Floats, rates: dict[str, Floats]) -> None:
+    """Stacked, unless the slowest work would then be too thin to see."""
+    peaks = [rate.max() for rate in rates.values() if rate.any()]
+    if max(peaks) > 30 * min(peaks):
+        for colour, rate in rates.items():
+            axes.stairs(rate, edges, fill=True, facecolor=(colour, 0.5), edgecolor=colour, linewidth=1)
+        axes.set(yscale="log", ylim=(min(peaks) / 5, max(peaks) * 1.5))
+        axes.minorticks_off()
+        return
+    below = np.zeros(len(edges) - 1)
+    for colour, rate in rates.items():
+        axes.stairs(below + rate, edges, baseline=below, fill=True, color=colour, linewidth=0)
+        below = below + rate
+    axes.set_ylim(0, 1.05 * below.max())
 
 
 def durations(history: History, palette: Palette) -> str:
@@ -123,7 +142,7 @@ def memory(history: History) -> str:
     name, unit = ("GB", 2**30) if sizes.max() >= 2**31 else ("MB", 2**20)
     requests, peaks = sizes.T / unit
     edges = np.arange(len(pairs) + 1) + 0.5
-    peak_colour, request_colour = MEMORY.values()
+    peak_colour, request_colour = MEMORY_COLOURS
     axes = new_axes(5.4, 2.4)
     if len(pairs) <= 50:
         axes.bar(edges[1:] - 0.5, peaks, color=peak_colour)

@@ -32,7 +32,7 @@ def render(run: Run) -> str:
         figures=_figures(run, history),
         states=list(timeline.STATES.items()),
         colours=palette.key(),
-        memory_key=charts.MEMORY.items(),
+        memory_key=zip(("peak of a worker", history.memory_word), charts.MEMORY_COLOURS, strict=True),
         charts={
             "timeline": timeline.draw(history, palette),
             "throughput": charts.throughput(history, palette),

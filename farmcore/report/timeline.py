@@ -7,15 +7,20 @@ import numpy as np
 from matplotlib.colors import to_rgb
 from numpy.typing import NDArray
 
-from farmcore.report.charts import Palette, new_axes, time_axis, to_svg
+from farmcore.report.charts import Floats, Palette, new_axes, time_axis, to_svg
 from farmcore.runs.history import History, Job, Worker
 
-STATES = {"queued": "#fbeec1", "starting": "#f2c14e", "idle": "#dde2e7", "lost": "#d92d20"}
+STATES = {
+    "queued": "#fbeec1",
+    "starting": "#f2c14e",
+    "idle": "#dde2e7",
+    "unfinished": "#8d6e63",
+    "lost": "#d92d20",
+}
 _COLUMNS = 1000
 _NAMED_ROWS = 40
 _MAX_IMAGE_ROWS = 500
 
-Floats = NDArray[np.float64]
 Row = tuple[Job, Worker | None]
 
 
@@ -26,7 +31,12 @@ def draw(history: History, palette: Palette) -> str:
     if not rows:
         return ""
     times = (np.arange(_COLUMNS) + 0.5) * history.now / _COLUMNS
-    colours = np.array([to_rgb(palette.colour(at)) for at in (*range(len(history.labels)), -1)])
+    colours = np.array(
+        [
+            to_rgb(colour)
+            for colour in (*map(palette.colour, range(len(history.labels))), STATES["unfinished"])
+        ]
+    )
     bands = np.array_split(np.arange(len(rows)), min(len(rows), _MAX_IMAGE_ROWS))
     image = [np.mean([_paint(history, rows[at], times, colours) for at in band], axis=0) for band in bands]
 
@@ -73,5 +83,8 @@ def _business(history: History, worker: Worker, end: float) -> tuple[Floats, NDA
     at, cells = list(worker.cells), worker.cells.values()
     core_s[at] = [max(cell.finished_s, cell.seen_s) for cell in cells]
     label[at] = [cell.label for cell in cells]
+    # A starting slot looks busy, but no call accounts for the time: it goes with the work that follows.
+    following = np.minimum.accumulate(np.where(label >= 0, np.arange(n_bins), n_bins - 1)[::-1])[::-1]
+    label = label[following]
     alive_s = np.diff(np.clip(np.arange(n_bins + 1) * history.bin_s, worker.joined, end))
     return np.minimum(core_s / np.maximum(alive_s * worker.cores, 1e-9), 1), label

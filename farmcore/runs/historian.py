@@ -25,8 +25,8 @@ def clip(text: object, limit: int) -> str:
 
 
 class Historian:
-    def __init__(self) -> None:
-        self.history = History()
+    def __init__(self, is_queued: bool = True) -> None:
+        self.history = History(is_queued=is_queued)
         self._workers: dict[int, Worker] = {}
         self._labels: dict[str, int] = {}
         self._failures: dict[tuple[str, ...], Failure] = {}
@@ -53,13 +53,12 @@ class Historian:
         elif event.kind == "worker_joined" and event.worker is not None:
             self._joined(now, event.worker, event)
         elif event.kind in ("worker_left", "worker_lost") and event.worker in self._workers:
-            worker = self._workers[event.worker]
-            worker.left, worker.is_lost = now, event.kind == "worker_lost"
-            worker.reason = clip(event.data.get("reason", ""), 300)
+            self._left(now, self._workers[event.worker], event)
 
     def _note(self, text: str) -> None:
         notes = self.history.notes
-        notes.append(Note(self.history.now, clip(text, 2000)))
+        if not notes or notes[-1].text != clip(text, 2000):  # a loss also comes as a warning
+            notes.append(Note(self.history.now, clip(text, 2000)))
         if len(notes) > MAX_NOTES:  # the first often tell the cause, the last the outcome
             del notes[MAX_NOTES // 2]
 
@@ -72,11 +71,14 @@ class Historian:
             job.cores, job.memory_bytes = data.get("cores", 0), data.get("memory_bytes", 0)
             job.walltime_s = data.get("walltime_s", 0)
         elif event.kind == "job_ended":
-            job.ended = now
-            self._ended[number] = None
-            self._fold_old_jobs()
-        elif data.get("state") == "running" and job.started is None:
+            return self._job_ended(now, number)
+        if job.started is None and (data.get("state") == "running" or not self.history.is_queued):
             job.started = now
+
+    def _job_ended(self, now: float, number: int) -> None:
+        self.history.jobs[number].ended = now
+        self._ended[number] = None
+        self._fold_old_jobs()
 
     def _fold_old_jobs(self) -> None:
         history = self.history
@@ -93,8 +95,8 @@ class Historian:
         job = self.history.jobs.setdefault(
             -1 - number if event.job is None else event.job, Job(submitted=now)
         )
-        if job.started is None:
-            job.started = now
+        began = max(now - event.data.get("age_s", 0), job.submitted)
+        job.started = began if job.started is None else min(job.started, began)
         self._workers[number] = worker = Worker(
             id=number,
             host=clip(event.data.get("host", ""), 300),
@@ -103,6 +105,13 @@ class Historian:
             joined=now,
         )
         job.workers.append(worker)
+
+    def _left(self, now: float, worker: Worker, event: Event) -> None:
+        worker.left, worker.is_lost = now, event.kind == "worker_lost"
+        worker.reason = clip(event.data.get("reason", ""), 300)
+        worker.measured(event.data.get("cpu_s", 0), event.data.get("peak_memory_bytes", 0))
+        if event.job in self.history.jobs and not self.history.jobs[event.job].id:  # it was started by hand
+            self._job_ended(now, event.job)
 
     def _failure(self, event: Event) -> None:
         data = event.data
@@ -137,6 +146,8 @@ class Historian:
         if worker := self._workers.get(number):
             worker.n_done += count
             worker.finished_s += seconds * cores
+            if now - seconds >= at * self.history.bin_s and (cell := worker.cells.get(at)):
+                return cell.add(position, seconds * cores)  # as for nearly every short chunk
             for cell, overlap_s in self._cells(worker, now - seconds, now):
                 cell.add(position, overlap_s * cores)
 
@@ -164,8 +175,7 @@ class Historian:
         for row in status.workers:
             if not (worker := self._workers.get(row.id)):
                 continue
-            worker.cpu_s = max(worker.cpu_s, row.cpu_s)
-            worker.peak_memory_bytes = max(worker.peak_memory_bytes, row.peak_memory_bytes)
+            worker.measured(row.cpu_s, row.peak_memory_bytes)
             n_done, busy_cores = self._sample.get(row.id, (0, 0))
             if n_done == row.n_done and (cores := min(busy_cores, row.busy_cores)):
                 worker.seen_s += (now - self._sampled_at) * cores

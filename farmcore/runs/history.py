@@ -56,6 +56,10 @@ class Worker(Struct, kw_only=True):
     peak_memory_bytes: int = 0
     cells: dict[int, Cell] = {}
 
+    def measured(self, cpu_s: float, peak_memory_bytes: int) -> None:
+        self.cpu_s = max(self.cpu_s, cpu_s)
+        self.peak_memory_bytes = max(self.peak_memory_bytes, peak_memory_bytes)
+
     @property
     def used_s(self) -> float:
         return max(self.finished_s, self.seen_s)
@@ -149,6 +153,7 @@ class Totals(Struct, kw_only=True):
 
 
 class History(Struct, kw_only=True):
+    is_queued: bool = True
     now: float = 0
     bin_s: float = 1 / 64
     jobs: dict[int, Job] = {}
@@ -157,6 +162,11 @@ class History(Struct, kw_only=True):
     labels: list[Label] = []
     failures: list[Failure] = []
     notes: list[Note] = []
+
+    @property
+    def memory_word(self) -> str:
+        """Without a queue, a job gets its share of the machine unasked."""
+        return "requested" if self.is_queued else "available"
 
     def workers(self) -> Iterator[Worker]:
         return (worker for job in self.jobs.values() for worker in job.workers)

@@ -31,7 +31,7 @@ class Recorder:
         self._settings = {k: v for k, v in settings.given().items() if k not in _MAY_HOLD_SECRETS}
         self._began, self._zero = time.time(), time.monotonic()
         self._lock = threading.Lock()  # over the historian
-        self._historian = Historian()
+        self._historian = Historian(is_queued=scheduler not in _UNQUEUED)
         self._status = Status(scheduler=scheduler, folder=str(folder.path))
         self._stale = {HEAD_FILE, HISTORY_FILE}
         self._written: dict[str, tuple[float, int]] = {}  # when, and how many bytes
@@ -65,7 +65,7 @@ class Recorder:
         """The text of `Status.usage`, as of now."""
         with self._lock:
             self._historian.advance(self._now())
-            return describe_usage(self._historian.history, self._scheduler not in _UNQUEUED)
+            return describe_usage(self._historian.history)
 
     def cancel_requested(self) -> bool:
         """Whether `hpcfarm cancel` has asked this run to stop. True once for each request."""

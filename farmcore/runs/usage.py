@@ -17,7 +17,7 @@ def format_core_time(seconds: float, like: float | None = None) -> tuple[str, st
     return f"{seconds / size:,.{0 if scale >= 100 * size else 1}f}", f"core-{unit}"
 
 
-def describe_usage(history: History, is_queued: bool) -> str:
+def describe_usage(history: History) -> str:
     totals = history.totals()
     if not totals.held_s:
         return ""
@@ -25,20 +25,21 @@ def describe_usage(history: History, is_queued: bool) -> str:
     (held, unit), (used, _) = format_core_time(totals.held_s), format_core_time(used_s, totals.held_s)
     jobs = f"{totals.n_started:,} job{'s' * (totals.n_started != 1)}"
     facts = [f"{held} {unit} held by {jobs}, {used} used ({used_s / totals.held_s:.0%})"]
-    if is_queued:
+    if history.is_queued:
         facts.append(_wait(totals))
     if any(totals.peaks.values()):
         request, peak = max(totals.peaks.items(), key=lambda item: item[1])
-        of = f" of {format_size(request)} requested" if request else ""
+        of = f" of {format_size(request)} {history.memory_word}" if request else ""
         facts.append(f"peak memory {format_size(peak)}{of}")
-    advice = _advice(history, totals) if is_queued else []
+    advice = _advice(history, totals) if history.is_queued else []
     return "; ".join(facts) + "." + ("\nAdvice: " + " ".join(advice) if advice else "")
 
 
 def _wait(totals: Totals) -> str:
     mean = format_time(round(totals.wait_s / totals.n_started, 1))
     longest = format_time(round(totals.longest_wait_s, 1))
-    return f"queue wait {mean}" + (f" on average, {longest} at most" if longest != mean else "")
+    is_even = totals.longest_wait_s < 1.2 * totals.wait_s / totals.n_started + 1
+    return f"queue wait {mean}" + ("" if is_even else f" on average, {longest} at most")
 
 
 def _advice(history: History, totals: Totals) -> list[str]:

@@ -52,7 +52,7 @@ class Story(Historian):
         status = Status(
             n_done=sum(label.n_done for label in history.labels),
             n_failed=sum(label.n_failed for label in history.labels),
-            usage=describe_usage(history, True),
+            usage=describe_usage(history),
         )
         values = {
             "program": program,
@@ -101,11 +101,3 @@ def large_run(n_workers, calls_per_chunk, labels=("align", "sort", "count"), los
         if (then := next(rest, None)) is not None:
             heapq.heappush(steps, (then, n, rest))
     return story
-
-
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.02)
-    return found

@@ -80,6 +80,12 @@ def test_each_spell_counts_from_its_own_start_and_lines_go_to_a_log_that_takes_t
     assert capsys.readouterr().err == ""
 
 
+def test_stopped_work_is_not_shown_as_complete(progress, capsys):
+    for time, done, left in [(0, 0, 100), (10, 4, 96), (11, 5, 0)]:
+        tell(progress, time, done, left)
+    assert capsys.readouterr().err.endswith("5/100 calls in 11 s\n")
+
+
 class Terminal(io.StringIO):
     def isatty(self):
         return True

@@ -105,6 +105,19 @@ def test_the_timeline_paints_each_state_at_its_time(monkeypatch):
     assert axes.collections[0].get_offsets().tolist() == [[80, 1]]
 
 
+@pytest.mark.parametrize(("count", "scale"), [(20, "linear"), (20_000, "log")])
+def test_throughput_shows_slow_work_beside_fast(monkeypatch, count, scale):
+    story = Story()
+    story.calls(3, 1, "slow", 10, 0, 1, 1)
+    story.calls(9, 1, "fast", count, 0, 1, 1)
+    story.advance(10)
+    monkeypatch.setattr(charts, "to_svg", lambda axes: axes)
+    axes = charts.throughput(story.history, charts.Palette(story.history))
+    steps = [patch.get_data() for patch in axes.patches]
+    areas = [((s.values - s.baseline) * (s.edges[1:] - s.edges[:-1])).sum() for s in steps]
+    assert (areas, axes.get_yscale()) == (pytest.approx([10, count]), scale)
+
+
 def test_a_run_in_which_nothing_happened(tmp_path):
     page = report(Story().save(tmp_path)).read_text()
     assert "calls done" in page and "<svg" not in page

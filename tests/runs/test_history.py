@@ -78,13 +78,22 @@ def usage(length=3600, busy=0.9, peak_gb=8, wait=30, call_cores=1, cpu=1, end="w
     story.sample(wait + length, 1, peak_memory_bytes=int(peak_gb * GB), cpu_s=4 * length * busy * cpu)
     story.leave(wait + length, 1, end)
     story.advance(10**6)
-    return describe_usage(story.history, is_queued=True).split("\nAdvice: ")
+    return describe_usage(story.history).split("\nAdvice: ")
 
 
 def test_a_well_sized_run_gets_figures_and_no_advice():
     assert usage() == [
         "4.0 core-hours held by 1 job, 3.6 used (90%); queue wait 30 s; peak memory 8 GB of 16 GB requested."
     ]
+
+
+def test_without_a_queue_there_is_no_wait_and_no_advice():
+    story = Story(is_queued=False)
+    story.submit(0, 1)
+    story.join(100, 1)
+    story.tell(900, "worker_left", 1, peak_memory_bytes=GB)
+    expected = "1.0 core-hours held by 1 job, 0.0 used (0%); peak memory 1 GB of 16 GB available."
+    assert describe_usage(story.history) == expected
 
 
 @pytest.mark.parametrize(

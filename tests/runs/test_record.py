@@ -10,7 +10,8 @@ from farmcore.runs.checkpoint import Checkpoint
 from farmcore.runs.folder import RunFolder
 from farmcore.runs.record import Recorder
 from farmcore.runs.stored import Master, Run, find_run, list_runs
-from tests.monitoring.simulated import Story, wait_until
+from tests.monitoring.simulated import Story
+from tests.support import wait_until
 
 
 @pytest.fixture(autouse=True)
