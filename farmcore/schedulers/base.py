@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
-from farmcore.errors import FarmWarning
+from farmcore.errors import FarmError, FarmWarning
 from farmcore.resources import Shape
 from farmcore.runs.folder import RunFolder
 from farmcore.settings import Settings
@@ -19,7 +19,7 @@ from farmcore.wire.ticket import Ticket
 Cause = Literal["", "walltime", "preempted", "memory", "node", "cancelled", "unstartable"]
 
 
-class Unavailable(Exception):
+class Unavailable(FarmError):
     """The scheduler cannot answer now. That says nothing about any job."""
 
 
@@ -64,6 +64,9 @@ class Scheduler(ABC):
 
     is_queued: ClassVar[bool] = True
     """Jobs wait in a shared queue, so the master asks only for those that the backlog is worth."""
+
+    template: ClassVar[str | None] = None
+    """The path of a plug-in's own template. Unset: the one with this scheduler's name."""
 
     poll_s: ClassVar[tuple[float, float]] = (2, 60)
     """Seconds between status calls: after a change, and at most while nothing changes."""

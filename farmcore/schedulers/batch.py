@@ -34,10 +34,18 @@ from farmcore.runs.folder import RunFolder
 from farmcore.schedulers.base import JobRequest, JobStatus, Unavailable
 from farmcore.schedulers.commands import Outcome, run_command
 from farmcore.schedulers.directives import NEVER, DirectiveScheduler
-from farmcore.schedulers.files import describe_log, last_lines, log_path, ticket_path, write_ticket
+from farmcore.schedulers.files import (
+    describe_log,
+    last_lines,
+    log_path,
+    logged_exit_code,
+    remove_tickets,
+    write_ticket,
+)
 from farmcore.settings import Settings
 
 _CANCEL_BATCH = 200
+_GONE = "no longer in the queue"
 
 
 @dataclass
@@ -75,6 +83,9 @@ class BatchScheduler(DirectiveScheduler):
     already_gone: ClassVar[str] = NEVER
     """Matches a cancel that failed only because some of its jobs had ended."""
 
+    index_separator: ClassVar[str] = ""
+    """Between an array's id and a job's index."""
+
     late_s: float = 30
     """How long a new job may be missing from listings."""
 
@@ -93,20 +104,20 @@ class BatchScheduler(DirectiveScheduler):
         """Submit the script under this job name: as an array, if the request is for several jobs."""
 
     @abstractmethod
-    def element(self, array_id: str, index: int) -> str:
-        """The id of one job of an array."""
-
-    @abstractmethod
-    def whole(self, job_id: str) -> str:
-        """The id of the array that a job belongs to, or the job's own."""
-
-    @abstractmethod
     def listing(self, wholes: Sequence[str]) -> dict[str, JobStatus]:
         """The jobs of these arrays that the controller knows, from one query. Raises `Unavailable`."""
 
     @abstractmethod
     def named(self, name: str) -> list[str]:
         """The user's live jobs of this name. Raises `Unavailable`."""
+
+    def element(self, array_id: str, index: int) -> str:
+        """The id of one job of an array."""
+        return f"{array_id}{self.index_separator}{index}"
+
+    def whole(self, job_id: str) -> str:
+        """The id of the array that a job belongs to, or the job's own."""
+        return job_id.partition(self.index_separator)[0] if self.index_separator else job_id
 
     def single(self, new_id: str) -> str:
         """The id of a job that is in no array, from what `job_id` found."""
@@ -129,8 +140,7 @@ class BatchScheduler(DirectiveScheduler):
         return run_command(argv, stdin=stdin, env=env or self.environment(), cwd=cwd, timeout_s=timeout_s)
 
     def submit(self, request: JobRequest) -> list[str]:
-        if request.ticket:
-            write_ticket(self.folder, request.ticket)
+        write_ticket(self.folder, request)
         with suppress(Unavailable):
             self._cancel_strays()
         ids: list[str] = []
@@ -225,19 +235,18 @@ class BatchScheduler(DirectiveScheduler):
 
     def _judge(self, job_id: str, status: JobStatus | None) -> JobStatus | None:
         job = self._jobs.get(job_id)
+        if job is None:
+            return status or JobStatus("ended", _GONE)
         if status is None:
-            if job and not job.seen and time.monotonic() - job.submitted_at < self.late_s:
+            code, now = logged_exit_code(log_path(self.folder, job.number)), time.monotonic()
+            if code is None and not job.seen and now - job.submitted_at < self.late_s:
                 return None
-            expired = job and time.monotonic() >= job.expires_at
-            status = JobStatus("ended", "no longer in the queue", "walltime" if expired else "")
-        elif job and job.seen and job.seen.state != "pending" and status.state == "pending":
+            status = JobStatus("ended", _GONE, "walltime" if now >= job.expires_at else "", code)
+        elif job.seen and job.seen.state != "pending" and status.state == "pending":
             status = JobStatus("ended", "put back in the queue", "preempted")
             self.mark_stuck(job_id)
-        if job:
-            job.seen = status
-            job.expires_at = (
-                math.inf if status.seconds_left is None else time.monotonic() + status.seconds_left
-            )
+        job.seen = status
+        job.expires_at = math.inf if status.seconds_left is None else time.monotonic() + status.seconds_left
         return status
 
     def mark_stuck(self, job_id: str) -> None:
@@ -306,7 +315,7 @@ class BatchScheduler(DirectiveScheduler):
         return text
 
     def close(self) -> None:
-        ticket_path(self.folder).unlink(missing_ok=True)
+        remove_tickets(self.folder)
         try:
             self._cancel_strays()
         except Unavailable as error:

@@ -62,9 +62,9 @@ class DirectiveScheduler(Scheduler):
         """More variables for the template."""
         return {}
 
-    def ticket(self) -> str:
+    def ticket(self, request: JobRequest) -> str:
         """Shell text for where a job finds its ticket."""
-        return quote(ticket_path(self.folder))
+        return quote(ticket_path(self.folder, request.shape.profile))
 
     def output_name(self, request: JobRequest) -> str:
         """The file for what the scheduler itself has to say. Jobs of an array add "-INDEX"."""
@@ -123,7 +123,7 @@ class DirectiveScheduler(Scheduler):
             "exports": {} if self.forwards_environment else quoted_exports(forwarded),
         }
         variables |= self.variables(request) | dict.fromkeys(self.replaced(request.shape), 0)
-        return render_script(self, request, ticket=self.ticket(), job=job, **variables)
+        return render_script(self, request, ticket=self.ticket(request), job=job, **variables)
 
 
 def _mentions(option: str, line: str) -> bool:

@@ -50,7 +50,11 @@ def _parse_host(entry: str, settings: Settings) -> Host:
                 f"hosts has {entry!r}: the limits are cores, jobs and load, each a number above zero"
             )
     most_cores = int(limits.get("cores", 0))
-    cores = min(settings.cores or 0, most_cores) if most_cores else settings.cores or 0
+    cores = settings.cores or 0
+    if cores > (most_cores or cores):
+        raise ValueError(
+            f"hosts has {entry!r}, too few cores for a job of cores={cores}. Unset cores to use each host's"
+        )
     room = most_cores // (cores or 1) if most_cores else math.inf
     spread = math.ceil((settings.max_jobs or 1) / len(settings.hosts))
     jobs = int(min(room, int(limits.get("jobs", 0)) or (room if cores and most_cores else spread)))

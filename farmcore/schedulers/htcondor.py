@@ -44,6 +44,7 @@ class HTCondor(BatchScheduler):
     prefix = "#CONDOR"
     index = "$1"
     first_index = 0
+    index_separator = "."
     cancel_command = ("condor_rm",)
     presets = PRESET_THREAD_COUNTS
     unsupported = ("queue",)
@@ -71,30 +72,23 @@ class HTCondor(BatchScheduler):
         name = self.output_name(request)
         return {"transfer": True, "output": f"logs/{name}", "output_per_job": request.count > 1}
 
-    def ticket(self) -> str:
-        path = ticket_path(self.folder)
+    def ticket(self, request: JobRequest) -> str:
+        path = ticket_path(self.folder, request.shape.profile)
         return f'"$(ls "$_CONDOR_SCRATCH_DIR/{path.name}" 2>/dev/null || echo {quote(path)})"'
 
     def run_submit(self, request: JobRequest, name: str, script: Path) -> Outcome:
         lines = re.findall(rf"^{self.prefix} (.*)", script.read_text(errors="surrogateescape"), re.MULTILINE)
-        ticket = [f"transfer_input_files = $(transfer_input_files:), {ticket_path(self.folder).name}"]
-        lines += (
-            ticket
-            if request.ticket and not re.search(r"(?im)^should_transfer_files\s*=\s*no", "\n".join(lines))
-            else []
-        )
+        if request.ticket and not re.search(r"(?im)^should_transfer_files\s*=\s*no", "\n".join(lines)):
+            ticket = ticket_path(self.folder, request.shape.profile).name
+            lines += [
+                f"{key}_input_files = $({key}_input_files:), {ticket}" for key in ("transfer", "encrypt")
+            ]
         lines += [f"executable = {script.name}", "arguments = $(Process)", f"batch_name = {name}"]
         description = "\n".join([*lines, f"queue {request.count}\n"])
         return self.run(["condor_submit", "-terse", "-"], stdin=description, cwd=self.folder.path)
 
     def single(self, new_id: str) -> str:
         return self.element(new_id, 0)
-
-    def element(self, array_id: str, index: int) -> str:
-        return f"{array_id}.{index}"
-
-    def whole(self, job_id: str) -> str:
-        return job_id.partition(".")[0]
 
     def _ads(self, argv: Sequence[str], timeout_s: float | None = None) -> dict[str, _Ad]:
         output = self.run([*argv, *_ATTRIBUTES], timeout_s=timeout_s).checked()

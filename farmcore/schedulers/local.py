@@ -51,8 +51,7 @@ class Local(ProcessScheduler):
         workdir = request.settings.workdir
         if workdir and not os.path.isdir(workdir):
             raise SubmitError(f"workdir={workdir!r} is not a folder on this machine")
-        if request.ticket:
-            write_ticket(self.folder, request.ticket)
+        write_ticket(self.folder, request)
         ids = []
         for job in range(request.first_job, request.first_job + request.count):
             gpu_ids = self._free_gpus()[: request.shape.gpus]

@@ -54,7 +54,12 @@ class Logins:
 
     def keeper_argv(self, host: str, job: int) -> list[str]:
         """The argument to bash is only there to be seen in the host's process list."""
-        return [*ssh_argv(host, self._settings), f"bash -s {self._job_name}/{host}/{job}"]
+        return self._argv(host, f"bash -s {self._job_name}/{host}/{job}")
+
+    def _argv(self, host: str, command: str) -> list[str]:
+        """Nobody can answer a prompt, and ssh would send empty passwords."""
+        ssh, *options = ssh_argv(host, self._settings)
+        return [ssh, "-o", "BatchMode=yes", *options, command]
 
     def loads(self, hosts: Sequence[str]) -> dict[str, float]:
         """Load averages. A host that does not tell has failed."""
@@ -76,14 +81,11 @@ class Logins:
             if outcome.code == 0
         }
 
-    def kill(self, jobs: Mapping[str, Sequence[int]]) -> None:
-        """End these jobs of these hosts. Raises `Unavailable`."""
+    def kill(self, jobs: Mapping[str, Sequence[int]]) -> dict[str, str]:
+        """End these jobs of these hosts. Returns why, for each host where that failed."""
         lists = {host: self._keepers(host, "|".join(map(str, numbers))) for host, numbers in jobs.items()}
         scripts = {host: f"kill $({keepers} | cut -d' ' -f1); true" for host, keepers in lists.items()}
-        if problems := {host: outcome for host, outcome in self._ask(scripts).items() if outcome.code}:
-            reasons = [f"{host}: {outcome.text}" for host, outcome in problems.items()]
-            commands = [f"ssh {host} pkill -f {self._job_name}/" for host in problems]
-            raise Unavailable("\n".join(["Jobs could not be cancelled:", *reasons, "By hand:", *commands]))
+        return {host: outcome.text for host, outcome in self._ask(scripts).items() if outcome.code}
 
     def _keepers(self, host: str, numbers: str) -> str:
         """A pipeline that prints "PID job NUMBER" for the jobs whose numbers match."""
@@ -99,7 +101,7 @@ class Logins:
             return {host: self._run(host, script) for host, script in scripts.items()}
 
     def _run(self, host: str, script: str) -> Outcome:
-        argv = [*ssh_argv(host, self._settings), "bash -s"]
+        argv = self._argv(host, "bash -s")
         if DENIED.search(self.failed.get(host, "")):  # another try could lock the account
             return Outcome(argv, SSH_FAILED, "", self.failed[host])
         try:

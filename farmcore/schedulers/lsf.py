@@ -26,6 +26,7 @@ class Lsf(BatchScheduler):
     name = "lsf"
     prefix = "#BSUB"
     index = "LSB_JOBINDEX"
+    index_separator = "["
     forwards_environment = True
     cancel_command = ("bkill",)
     replaceable: ClassVar = {
@@ -73,9 +74,6 @@ class Lsf(BatchScheduler):
 
     def element(self, array_id: str, index: int) -> str:
         return f"{array_id}[{index}]"
-
-    def whole(self, job_id: str) -> str:
-        return job_id.partition("[")[0]
 
     def _bjobs(self, *arguments: str) -> dict[str, JobStatus]:
         """Its exit status depends on the site's settings, so only what it says is believed."""

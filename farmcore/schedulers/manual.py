@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from farmcore.errors import SubmitError
 from farmcore.schedulers.base import JobRequest, JobStatus, Scheduler
-from farmcore.schedulers.files import ticket_path, write_ticket
+from farmcore.schedulers.files import remove_tickets, ticket_path, write_ticket
 
 
 class Manual(Scheduler):
@@ -28,7 +28,7 @@ class Manual(Scheduler):
     def submit(self, request: JobRequest) -> list[str]:
         if not request.ticket:
             raise SubmitError("scheduler='manual' cannot run a command as a job")
-        write_ticket(self.folder, request.ticket)
+        write_ticket(self.folder, request)
         return [f"manual-{request.first_job + offset}" for offset in range(request.count)]
 
     def status(self, ids: Sequence[str]) -> dict[str, JobStatus]:
@@ -44,4 +44,4 @@ class Manual(Scheduler):
         return "A worker that was started by hand logs to its own standard output."
 
     def close(self) -> None:
-        ticket_path(self.folder).unlink(missing_ok=True)
+        remove_tickets(self.folder)

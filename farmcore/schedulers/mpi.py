@@ -29,12 +29,13 @@ class Mpi(ProcessScheduler):
         shape = request.settings.shape()
         given = {"FARMCORE_CORES": shape.cores, "FARMCORE_MEMORY": shape.memory_bytes}
         exports = {name: value for name, value in given.items() if value}
-        return render_script(self, request, ticket=quote(ticket_path(self.folder)), exports=exports)
+        return render_script(
+            self, request, ticket=quote(ticket_path(self.folder, request.shape.profile)), exports=exports
+        )
 
     def submit(self, request: JobRequest) -> list[str]:
         self.pace()
-        if request.ticket:
-            write_ticket(self.folder, request.ticket)
+        write_ticket(self.folder, request)
         path = self.folder.write(f"job-{request.first_job}.sh", os.fsencode(self.script(request)))
         env = job_environment(same_allocation=True)
         if request.shape.cores != 1:

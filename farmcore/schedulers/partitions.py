@@ -35,7 +35,8 @@ def parse_nodes(sinfo: str) -> list[Node]:
         gpus = sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:,(]+)?:(\d+)(?=[,(]|$)", gres)))
         # A site that does not schedule memory leaves its nodes at the default of 1 MB.
         memory_bytes = int(memory) << 20 if int(memory) > 1 else math.inf
-        most = (int(cores) or math.inf, memory_bytes, gpus, clock_seconds(time) or math.inf)
+        sizes = (int(cores), memory_bytes, gpus) if int(cores) else (math.inf,) * 3  # nodes made on demand
+        most = (*sizes, clock_seconds(time) or math.inf)
         nodes.append(Node(name, bool(star), most))
     return nodes
 

@@ -13,7 +13,7 @@ from farmcore.errors import SubmitError
 from farmcore.runs.folder import RunFolder
 from farmcore.schedulers.base import JobRequest, JobStatus, Scheduler, Unavailable
 from farmcore.schedulers.commands import signal_group
-from farmcore.schedulers.files import describe_log, log_path, ticket_path
+from farmcore.schedulers.files import describe_log, log_path, remove_tickets
 from farmcore.settings import Settings
 
 
@@ -122,7 +122,7 @@ class ProcessScheduler(Scheduler):
         return describe_log(log_path(self.folder, self.children[job_id].job))
 
     def close(self) -> None:
-        ticket_path(self.folder).unlink(missing_ok=True)
+        remove_tickets(self.folder)
         self.cancel([job_id for job_id, child in self.children.items() if not child.outlives_us])
 
 

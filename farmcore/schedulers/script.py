@@ -21,7 +21,6 @@ _SUSPENDED = re.compile(r"s|[us]?susp(ended)?", re.IGNORECASE)
 class Script(BatchScheduler):
     name = "script"
     prefix = ""
-    index = ""
     job_id = r"^(?:Submitted batch job |\s*)(?=\S*\d)(\w[\w.:@/\[\]-]*)(?:;\S+| on cluster \S+)?\s*$"
     max_array = 1
     late_s = 10
@@ -66,12 +65,6 @@ class Script(BatchScheduler):
 
     def is_temporary(self, outcome: Outcome) -> bool:
         return outcome.code == os.EX_TEMPFAIL
-
-    def element(self, array_id: str, index: int) -> str:
-        return array_id
-
-    def whole(self, job_id: str) -> str:
-        return job_id
 
     def _submitted(self) -> dict[str, int]:
         lines = self._ids_file.read_text().splitlines() if self._ids_file.exists() else []

@@ -9,25 +9,7 @@ from collections.abc import Mapping
 
 from farmcore.schedulers.base import JobRequest, Scheduler
 from farmcore.schedulers.templating import render
-
-# Batch shells often lack the `module` function that an interactive one has.
-_FIND_MODULE = """\
-for file in "$MODULESHOME/init/bash" /etc/profile.d/{*lmod,*modules}.sh; do
-    type module >/dev/null 2>&1 || [ ! -r "$file" ] || . "$file"
-done
-"""
-
-# Unlike `set -e`, this minds only the user's own lines, not those in a file or function that they call.
-# The lines get no standard input, where a worker's ticket may be waiting.
-_SETUP = """\
-hpcfarm_depth=${#BASH_SOURCE[@]}
-trap 'hpcfarm_status=$?; [ ${#BASH_SOURCE[@]} -gt $hpcfarm_depth ] || {
-    echo "hpcfarm: setup failed with status $hpcfarm_status at: $BASH_COMMAND" >&2
-    exit $hpcfarm_status; }' ERR
-{ :
-%s
-} </dev/null
-trap - ERR"""
+from farmcore.setup_lines import guarded_setup
 
 
 def quote(word: str | os.PathLike[str]) -> str:
@@ -60,11 +42,12 @@ def render_script(
         "workdir": quote(os.path.abspath(settings.workdir or ".")),
         "workdir_is_set": bool(settings.workdir),
         "python": python,
-        "setup": _setup(settings.setup),
+        "setup": guarded_setup(settings.setup),
+        "command": command,
         "worker": f"exec {command}",
         **more,
     }
-    script = render(settings.template, scheduler.name, variables)
+    script = render(settings.template or scheduler.template, scheduler.name, variables)
     if command not in script:
         raise ValueError(
             f"Template {settings.template or scheduler.name!r} starts no worker. Put {{{{ worker }}}} on "
@@ -95,10 +78,3 @@ def _resources(request: JobRequest) -> dict[str, object]:
         "queue": shape.queue,
         "account": shape.account,
     }
-
-
-def _setup(lines: tuple[str, ...]) -> str:
-    text = "\n".join(lines)
-    if not text.strip():
-        return ""
-    return (_FIND_MODULE if re.search(r"\b(module|ml)\b", text) else "") + _SETUP % text

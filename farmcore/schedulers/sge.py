@@ -26,6 +26,7 @@ class GridEngine(BatchScheduler):
     name = "sge"
     prefix = "#$"
     index = "SGE_TASK_ID"
+    index_separator = "."
     cancel_command = ("qdel",)
     unsupported = ("gpu_model",)
     replaceable: ClassVar = {
@@ -102,12 +103,6 @@ class GridEngine(BatchScheduler):
         if "unknown resource" in outcome.text:
             return "\n`qconf -sc` lists the site's resources. Name yours in memory_resource or directives."
         return ""
-
-    def element(self, array_id: str, index: int) -> str:
-        return f"{array_id}.{index}"
-
-    def whole(self, job_id: str) -> str:
-        return job_id.partition(".")[0]
 
     def _queue(self) -> Iterator[ElementTree.Element]:
         """`qstat -j` answers alike for a job that is gone and a master that is down, so all are listed."""

@@ -49,6 +49,7 @@ class Slurm(BatchScheduler):
     name = "slurm"
     prefix = "#SBATCH"
     index = "SLURM_ARRAY_TASK_ID"
+    index_separator = "_"
     forwards_environment = True
     cancel_command = ("scancel",)
     replaceable: ClassVar = {
@@ -123,12 +124,6 @@ class Slurm(BatchScheduler):
             r"Max|Min|Grp", outcome.text
         )
         return super().is_job_limit(outcome, count) or (unnamed and (count > 1 or self.has_live_jobs()))
-
-    def element(self, array_id: str, index: int) -> str:
-        return f"{array_id}_{index}"
-
-    def whole(self, job_id: str) -> str:
-        return job_id.partition("_")[0]
 
     def listing(self, wholes: Sequence[str]) -> dict[str, JobStatus]:
         found = {}

@@ -45,7 +45,6 @@ class SshPool(ProcessScheduler):
         self._look_at: dict[str, float] = {}
         """When to look again for a job whose connection dropped."""
         self._ended: dict[str, JobStatus] = {}
-        self._warned_of: set[str] = set()
 
     def max_jobs(self) -> int:
         room = sum(host.jobs for host in self._hosts.values())
@@ -68,14 +67,13 @@ class SshPool(ProcessScheduler):
         return render_script(self, request, ticket="- <&3 3<&-", exports=exports)
 
     def submit(self, request: JobRequest) -> list[str]:
-        if request.ticket:
-            write_ticket(self.folder, request.ticket)
+        write_ticket(self.folder, request)
         self.status([job_id for places in self._places.values() for job_id in places])
         hosts = self._calm(self._able(request), request)
         self.pace()
         ids: list[str] = []
         while len(ids) < request.count:
-            # A job for a named host starts whatever the host's limits.
+            # A job for a named host starts whatever the host's limits, and does not count toward them.
             if not (free := [host for host in hosts if request.shape.host or self._has_room(host, request)]):
                 break
             host = min(free, key=lambda host: len(self._places[host.name]) / host.jobs)
@@ -102,16 +100,11 @@ class SshPool(ProcessScheduler):
         if not (working := [host for host in hosts if host.name not in failed]):
             reasons = "".join(f"\n{host.name}: {failed[host.name]}" for host in hosts)
             raise SubmitError(f"ssh failed, and is not tried again. It must ask for nothing.{reasons}")
-        self._warn_of_failures()
+        for name in failed.keys() & asked:
+            self.warn(f"Going on without the host {name}, as ssh failed: {failed[name]}")
         if calm := [host for host in working if loads.get(host.name, 0) <= host.load]:
             return calm
         raise Unavailable("; ".join(f"{h.name} has load {loads[h.name]:g}, over {h.load:g}" for h in working))
-
-    def _warn_of_failures(self) -> None:
-        failed = self._logins.failed
-        for name in failed.keys() - self._warned_of if len(failed) < len(self._hosts) else ():
-            self._warned_of.add(name)
-            self.warn(f"Going on without the host {name}, as ssh failed: {failed[name]}")
 
     def _has_room(self, host: Host, request: JobRequest) -> bool:
         places = self._places[host.name].values()
@@ -125,7 +118,9 @@ class SshPool(ProcessScheduler):
         child = self.start(request, job, self._logins.keeper_argv(host.name, job), job_environment())
         child.tell(os.fsencode(text))
         job_id = f"{host.name}/{job}"
-        self.children[job_id], places[job_id] = child, _Place(share, _cores(request, host))
+        self.children[job_id] = child
+        if not request.shape.host:
+            places[job_id] = _Place(share, _cores(request, host))
         return job_id
 
     def status(self, ids: Sequence[str]) -> dict[str, JobStatus]:
@@ -141,7 +136,6 @@ class SshPool(ProcessScheduler):
         for job_id, status in result.items():
             if status.state == "ended":
                 self._end(job_id, status)
-        self._warn_of_failures()
         return result
 
     def _end(self, job_id: str, status: JobStatus) -> None:
@@ -163,7 +157,8 @@ class SshPool(ProcessScheduler):
         is_busy = not DENIED.search(said) and any(map(self._has_started, self._places[host]))
         if child.process.returncode == SSH_FAILED and not is_busy:
             self._logins.failed[host] = said
-        return replace(status, reason=f"ssh to {host} failed: {said}")
+        others_left = len(self._logins.failed) < len(self._hosts)
+        return replace(status, reason=f"ssh to {host} failed", cause="node" if others_left else "")
 
     def _has_started(self, job_id: str) -> bool:
         with open(log_path(self.folder, self.children[job_id].job), "rb") as log:
@@ -191,7 +186,12 @@ class SshPool(ProcessScheduler):
         adrift = defaultdict(list)
         for host, job in (_split(job_id) for job_id in ids if not self._through_connection(job_id)):
             adrift[host].append(job)
-        self._logins.kill(adrift)
+        for host, problem in self._logins.kill(adrift).items():
+            self._logins.failed[host] = problem
+            self.warn(
+                f"Jobs on {host} could not be cancelled: {problem}\nThey leave within lost_after. "
+                f"To end them by hand: ssh {host} pkill -f {self.job_name}/"
+            )
         for job_id in ids:
             self._end(job_id, JobStatus("ended", "cancelled", "cancelled"))
 

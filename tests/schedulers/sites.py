@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import farmcore
-from farmcore import Settings
+from farmcore import Farm, Settings
 from farmcore.resources import Shape
 from farmcore.runs.folder import RunFolder
 from farmcore.schedulers import JobRequest, Unavailable, create_scheduler
@@ -86,6 +86,18 @@ class Site:
         scheduler = create_scheduler(settings, folder or RunFolder.create(settings.run_dir))
         self._schedulers.append(scheduler)
         return scheduler
+
+    def farm(self, **settings):
+        """A farm, and the list that its events go to."""
+        farm, events = Farm(**self.settings | settings), []
+        farm.subscribe(events.append)
+        return farm, events
+
+    def check_clean(self, farm):
+        """After a farm has shut down."""
+        folder = Path(farm.status().folder)
+        assert not (folder / "ticket").exists()
+        wait_for(lambda: self.left_over(folder) == [], 30)
 
     def left_over(self, folder):
         """The live jobs of a run, as another process would find them."""

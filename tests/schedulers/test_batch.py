@@ -275,3 +275,11 @@ def test_the_users_submit_command_can_ask_to_be_tried_later(site):
     scheduler.cancel([second])
     with pytest.raises(ValueError, match="needs status_command and cancel_command"):
         site.scheduler(scheduler="script", submit_command="submit")
+
+
+@pytest.mark.parametrize("settings", [{"python": "/no/such/python"}, {"setup": "no-such-tool"}])
+def test_a_job_that_the_scheduler_forgets_at_once_still_has_its_exit_status(site, settings):
+    site.stub("sbatch", 'bash "${@: -1}"; echo 1')
+    scheduler = site.scheduler(**settings)
+    [status] = scheduler.status(scheduler.submit(request(scheduler))).values()
+    assert (status.state, status.exit_code) == ("ended", 127)

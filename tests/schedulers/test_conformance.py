@@ -2,11 +2,14 @@
 
 import os
 import socket
+from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from farmcore import SubmitError
+from farmcore.resources import Shape
 from farmcore.schedulers import Unavailable
 from farmcore.wire.ticket import Ticket
 from tests.schedulers.sites import EVERY, QUEUEING, on, request, wait_for, wait_for_state
@@ -129,6 +132,26 @@ def test_a_job_that_runs_out_of_time_says_so(site):
     wait_for_state(scheduler, ids, "ended")
     # A new look, since Grid Engine's accounting may come later than the job's end.
     wait_for(lambda: [s.cause for s in site.scheduler(scheduler.folder).status(ids).values()] == ["walltime"])
+
+
+@on("slurm", "htcondor")
+def test_each_profiles_job_gets_its_own_ticket_in_private(site):
+    stand_in = site.command("stand-in", 'stat -c "mode %a of %n" "$3"; cat "$3"')
+    scheduler = site.scheduler(python=stand_in)
+    ids = []
+    for job, profile in enumerate(["", "other"], 1):
+        ticket = msgspec.structs.replace(TICKET, env={"JOB": str(job)})
+        ids += scheduler.submit(
+            replace(request(scheduler, 1, job, ticket=ticket), shape=Shape(profile=profile))
+        )
+    wait_for_state(scheduler, ids, "ended")
+    for job, job_id in enumerate(ids, 1):
+        log = scheduler.log_tail(job_id)
+        assert f'"JOB":"{job}"' in log
+        assert (f"mode 600 of {scheduler.folder.path}" in log) == (site.name == "slurm")
+        assert "mode 600" in log
+    scheduler.close()
+    assert not list(scheduler.folder.path.glob("ticket*"))
 
 
 @on("local", "slurm", "lsf", "ssh")

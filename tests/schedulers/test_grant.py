@@ -50,7 +50,8 @@ def test_a_worker_takes_what_its_own_scheduler_gave(given, scheduler, variables,
 def test_a_pool_host_is_shared_out_and_keeps_the_name_that_the_user_gave(given):
     started = int(time.time()) - 100
     given(
-        f"FARMCORE_SCHEDULER=ssh FARMCORE_HOST=me@a FARMCORE_SHARE=1/2/1 FARMCORE_STARTED={started} CUDA_VISIBLE_DEVICES=0,1"
+        f"FARMCORE_SCHEDULER=ssh FARMCORE_HOST=me@a FARMCORE_SHARE=1/2/1 "
+        f"FARMCORE_STARTED={started} CUDA_VISIBLE_DEVICES=0,1"
     )
     grant = read_grant()
     assert grant[:4] == ("me@a", max(1, usable().cores // 2), usable().memory_bytes // 2, ("1",))

@@ -70,6 +70,13 @@ def test_memory_can_be_asked_for_per_core(directives, name, line):
     assert line in directives(name, **FULL, memory_scope="core")
 
 
+def test_another_generic_resource_does_not_push_the_gpus_out(directives):
+    assert directives("slurm", gpus=2, directives="--gres=tmp:9")[-2:] == [
+        "--gpus-per-node=2",
+        "--gres=tmp:9",
+    ]
+
+
 @on("lsf")
 @pytest.mark.parametrize(("unit", "per_task"), [("KB", False), ("MB", True), ("GB", False)])
 def test_lsf_reserves_the_same_bytes_whatever_the_site_counts_in(site, unit, per_task):
