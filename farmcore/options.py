@@ -90,7 +90,7 @@ class Options:
         child._plan = self._plan._replace(**checked)
         child._key = child._plan, *(blob and blob.name for blob in (child._common, child._slot_setup))
         if child._common and child._common is not self._common and child._common.size > _LARGE_COMMON:
-            text = f"common is {format_size(child._common.size)}, and goes to every worker. A path to it may be quicker."
+            text = f"common is {format_size(child._common.size)}, and goes to every worker. A path may be quicker."
             warnings.warn(text, FarmWarning, stacklevel=2)
         return child
 

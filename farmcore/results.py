@@ -42,7 +42,8 @@ class Results(Sequence[Any]):
         return len(self.values)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.values)
+        values: Sequence[Any] = self.values
+        return iter(values)
 
     def __getitem__(self, key: Any) -> Any:
         """By position or slice, or by any name that is not a number."""

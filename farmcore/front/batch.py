@@ -217,7 +217,11 @@ class RunStream(Stream):
         """Take in what ends within the grace, unless interrupted again. Then let the jobs go."""
         try:
             self.desk.close(self)
-            self._is_closed.wait(GRACE_S)
+            if not self._is_closed.wait(0.1):
+                self.desk.bulletin.warn(
+                    f"Interrupted: waiting {GRACE_S:g} s for running calls. Ctrl-C stops at once."
+                )
+                self._is_closed.wait(GRACE_S)
         finally:
             self.desk.close(self, kill=True)
             self.desk.send(Release())

@@ -15,7 +15,7 @@ def as_sequence(values: Iterable[Any]) -> Sequence[Any]:
     if _is_frame(values):
         raise TypeError("A DataFrame would give its column names. Use run(fn, rows=frame) for a call per row")
     numpy = sys.modules.get("numpy")
-    is_array = numpy and type(values) is numpy.ndarray and values.ndim > 0
+    is_array = numpy and type(values) is numpy.ndarray and getattr(values, "ndim", 0) > 0
     return values if type(values) in (list, tuple, range) or is_array else list(values)  # type: ignore[return-value]
 
 

@@ -85,7 +85,8 @@ class Serial:
                 self._deliver(m.Ended(), b"")
 
     def _close_if_idle(self, stream_id: int, stream: _Stream) -> None:
-        if stream.is_closing and not stream.is_running and self._streams.pop(stream_id, None):
+        if stream.is_closing and not stream.is_running and stream_id in self._streams:
+            del self._streams[stream_id]
             self._runner.close(stream_id)
             self._deliver(m.Closed(stream_id), b"")
 

@@ -31,7 +31,7 @@ class Calls:
     def open(self, stream_id: int, spec: m.Spec) -> None:
         pool = self.books.pools.setdefault(spec.job, Pool(spec.job, spec.is_special))
         pool.watches_memory |= spec.watch_memory
-        pace = self._paces[spec.label] = self._paces.pop(spec.label, None) or Pace()
+        pace = self._paces[spec.label] = self._paces.pop(spec.label, Pace())
         if len(self._paces) > _MOST_PACES:
             del self._paces[next(iter(self._paces))]
         self.books.streams[stream_id] = Stream(stream_id, spec, pool, pace)
@@ -260,7 +260,8 @@ class Calls:
         self._close_if_drained(stream)
 
     def _close_if_drained(self, stream: Stream) -> None:
-        if stream.is_closing and not stream.chunks and self.books.streams.pop(stream.id, None):
+        if stream.is_closing and not stream.chunks and stream.id in self.books.streams:
+            del self.books.streams[stream.id]
             for worker in stream.workers:
                 worker.streams.remove(stream)
                 self.books.out.append(ToWorker(worker.id, m.Close(stream.id)))

@@ -30,7 +30,7 @@ class Clerk:
         self._errands: queue.SimpleQueue[Errand | None] = queue.SimpleQueue()
         self._ids: dict[int, str] = {}
         self._to_cancel: list[str] = []
-        self._last: dict[int, tuple[str, str]] = {}
+        self._last: dict[int, str] = {}
         self._pause_s = scheduler.poll_s[0]
         self._poll_due = self._cancel_due = math.inf
         self._polled_at = -math.inf
@@ -119,7 +119,7 @@ class Clerk:
         else:
             self._n_silent = 0
             statuses = {number: found[job_id] for number, job_id in self._ids.items() if job_id in found}
-            seen = {number: (status.state, status.reason) for number, status in statuses.items()}
+            seen = {number: status.state + status.reason for number, status in statuses.items()}
             if seen != self._last:
                 self._last, self._pause_s = seen, least_s
             self._report(statuses)

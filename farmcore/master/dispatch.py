@@ -14,14 +14,13 @@ from itertools import islice
 from operator import attrgetter
 
 from farmcore.master.books import Books, ToFront, ToWorker
-from farmcore.master.model import Chunk, Lane, Pool, Span, Stream, Worker
+from farmcore.master.model import NOTHING, Chunk, Lane, Pool, Span, Stream, Worker
 from farmcore.master.pace import budget_s, patience_s
 from farmcore.resources import Shape
 from farmcore.wire import messages as m
 
 _LOOK_AHEAD = 64
 """How many streams that do not fit a worker may be passed over for one that does."""
-_NOTHING = Shape()
 
 
 def expected_s(stream: Stream) -> float:
@@ -91,7 +90,7 @@ class Dispatch:
             if worker.host == stream.spec.needs.host and worker.takes_calls:
                 while stream.backlog:
                     self._cut(
-                        stream, (stream.spans or stream.choosy)[0], self._new_lane(worker, stream, _NOTHING)
+                        stream, (stream.spans or stream.choosy)[0], self._new_lane(worker, stream, NOTHING)
                     )
                 return self.review(stream)
 
@@ -179,10 +178,8 @@ class Dispatch:
         if not stream.backlog:
             return True
         for lane in worker.shallow:
-            held = lane.holds
-            if needs.cores <= held.cores + worker.free_cores and needs.gpus <= held.gpus + worker.free_gpus:
-                if needs.memory_bytes <= held.memory_bytes + worker.free_memory_bytes:
-                    return False  # that lane is about to end, if it is given nothing more
+            if worker.has_room(needs, without=lane.holds):
+                return False  # that lane is about to end, if it is given nothing more
         if needs.cores == 1 and not worker.free_cores:
             return False
         return not self._hold(worker, stream)
@@ -256,7 +253,7 @@ class Dispatch:
             books.out.append(ToFront(m.Cut(chunk.id, stream.id, span.start, span.stop)))
 
     def _sort_lane(self, lane: Lane) -> None:
-        if len(lane.chunks) == 1 and not lane.is_stuck and lane.holds is not _NOTHING:
+        if len(lane.chunks) == 1 and not lane.is_stuck and lane.holds is not NOTHING:
             stream = lane.chunks[0].stream
             if stream.pace.is_short(self._budget(stream) / (stream.spec.chunk_size or 1)):
                 lane.worker.shallow[lane] = None

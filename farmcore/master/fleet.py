@@ -47,7 +47,7 @@ class Fleet:
             self.limit, self.limit_ends = len(books.jobs), books.now + (60 if books.policy.is_queued else 1)
             if books.policy.is_queued and not self._has_warned_of_limit:
                 self._has_warned_of_limit = True
-                text = f"The scheduler takes only {self.limit} of this farm's jobs for now; the rest follow when it does"
+                text = f"The scheduler takes only {self.limit} of this farm's jobs for now; more will follow"
                 books.note("warning", text)
 
     def not_submitted(self, numbers: Sequence[int], text: str, error: str) -> None:
@@ -263,7 +263,8 @@ class Fleet:
             return
         pool = job.pool
         self.cancel(job, reason)
-        pool.n_failures += 1
+        # A pool of hosts drops one that fails, so such failures are bounded by the number of hosts.
+        pool.n_failures += status.cause != "node" or self.books.policy.is_queued
         is_accident = status.cause in ("node", "preempted", "cancelled")
         is_hopeless = not (pool.has_joined or pool.starting or is_accident) or status.cause == "unstartable"
         text = f"Job {job.id} ({pool.shape}) gave no worker: {reason}.\n{log}".strip()
@@ -277,11 +278,11 @@ class Fleet:
         """Act on the deadlines that have passed."""
         now, policy = self.books.now, self.books.policy
         for job in list(self.books.jobs.values()):
-            if job.running_since is not None and not job.has_joined and not job.is_inspected:
-                if now - job.running_since > policy.start_timeout_s:
-                    job.is_inspected = True
-                    reason = f"it has run for the start_timeout of {format_time(policy.start_timeout_s)}"
-                    self.books.out.append(InspectJob(job.number, reason))
+            is_late = job.running_since is not None and now - job.running_since > policy.start_timeout_s
+            if is_late and not job.has_joined and not job.is_inspected:
+                job.is_inspected = True
+                reason = f"it has run for the start_timeout of {format_time(policy.start_timeout_s)}"
+                self.books.out.append(InspectJob(job.number, reason))
             if job.state != "suspended":
                 for worker in list(job.workers):
                     self._check_worker(worker, now)

@@ -47,7 +47,9 @@ def start_master(settings: Settings, deliver: m.Deliver) -> m.MasterLink:
 
 def _mismatch(join: m.Join) -> str:
     if join.protocol != m.PROTOCOL:
-        return f"The worker on {join.host} has another version of hpcfarm in {join.executable}. Install the same on both"
+        return (
+            f"The worker on {join.host} has another hpcfarm in {join.executable}. Install this version there"
+        )
     if join.python != sys.version_info[:2]:
         theirs, ours = ("{}.{}".format(*version) for version in (join.python, sys.version_info))
         return (

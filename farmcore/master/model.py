@@ -16,6 +16,7 @@ from farmcore.resources import Shape
 from farmcore.wire.messages import MAX_CHUNK, Parts, Spec
 
 _START = attrgetter("start")
+NOTHING = Shape()
 
 
 class History(NamedTuple):
@@ -192,11 +193,11 @@ class Worker:
         has_memory = needs.memory_bytes <= (granted.memory_bytes or math.inf)
         return needs.cores <= granted.cores and needs.gpus <= granted.gpus and has_memory
 
-    def has_room(self, needs: Shape) -> bool:
+    def has_room(self, needs: Shape, without: Shape = NOTHING) -> bool:
         return (
-            needs.cores <= self.free_cores
-            and needs.memory_bytes <= self.free_memory_bytes
-            and needs.gpus <= self.free_gpus
+            needs.cores <= self.free_cores + without.cores
+            and needs.memory_bytes <= self.free_memory_bytes + without.memory_bytes
+            and needs.gpus <= self.free_gpus + without.gpus
         )
 
     def has_time(self, need_s: float, now: float) -> bool:
@@ -225,6 +226,10 @@ class Job:
     has_joined: bool = False
     needed_at: float = 0
     is_inspected: bool = False
+
+    @property
+    def is_needed(self) -> bool:
+        return any(lane.is_own for worker in self.workers for lane in worker.lanes.values())
 
 
 @dataclass(slots=True, eq=False)
@@ -257,5 +262,6 @@ class Pool:
         insort(self.queue, stream, key=attrgetter("rank"))
 
     def dequeue(self, stream: Stream) -> None:
-        del self.queue[bisect_right(self.queue, stream.rank, key=attrgetter("rank")) - 1]  # type: ignore[arg-type]
+        assert stream.rank
+        del self.queue[bisect_right(self.queue, stream.rank, key=attrgetter("rank")) - 1]
         stream.rank = None

@@ -27,9 +27,11 @@ class Scaling:
         now, policy = self.books.now, self.books.policy
         for pool in self.books.pools.values():
             for job in list(pool.jobs):
-                if job.has_joined and job.state != "by_hand" and now - job.needed_at >= policy.idle_timeout_s:
-                    if not any(lane.is_own for worker in job.workers for lane in worker.lanes.values()):
-                        self._retire(job, "its job was not needed for the idle_timeout")
+                is_old = (
+                    job.has_joined and job.state != "by_hand" and now - job.needed_at >= policy.idle_timeout_s
+                )
+                if is_old and not job.is_needed:
+                    self._retire(job, "its job was not needed for the idle_timeout")
             if pool.queue and not self.books.is_away:
                 self._check_queue(pool)
             n_wanted = self._wanted(pool) if pool.starting else 0
@@ -183,8 +185,7 @@ class Scaling:
         if any(worker.retiring and not worker.lanes for job in jobs for worker in job.workers):
             return not pool.jobs
         for job in jobs:
-            is_idle = not any(lane.is_own for worker in job.workers for lane in worker.lanes.values())
-            if is_idle and not job.pool.queue and (not pool.jobs or now - job.needed_at > 1):
+            if not job.is_needed and not job.pool.queue and (not pool.jobs or now - job.needed_at > 1):
                 self._give_up_job(job)
                 return not pool.jobs
         if not pool.jobs and not any(worker.retiring for job in jobs for worker in job.workers):

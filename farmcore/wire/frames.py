@@ -110,8 +110,8 @@ class Inbox:
         header_size, size = _SIZES.unpack_from(view)
         if header_size > MAX_HEADER:
             raise ValueError(f"a message header of {header_size} bytes: this is not hpcfarm's protocol")
-        start = _SIZES.size + header_size
-        stop = start + size if size < LARGE else start
+        start: int = _SIZES.size + header_size
+        stop: int = start + size if size < LARGE else start
         if len(view) < stop:
             return 0
         message = decode(view[_SIZES.size : start])

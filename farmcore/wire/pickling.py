@@ -9,13 +9,14 @@ it, and a slot names a class that came from the front end by its token alone.
 
 import copyreg
 import functools
+import marshal
 import os
 import pickle
 import struct
 import sys
 from collections.abc import Callable
 from enum import Enum
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
@@ -78,8 +79,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         by_value: Callable[[Any], bool] = lambda obj: False,
     ) -> None:
         self.dispatch_table = self._dispatch_table | copyreg.dispatch_table  # a ChainMap is slow
-        self._file, buffers = _File(), []
-        self._buffers: list[memoryview] = buffers
+        buffers: list[memoryview] = []
+        self._file, self._buffers = _File(), buffers
 
         def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
             if len(raw := buffer.raw()) < out_of_band_from:
@@ -104,7 +105,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             self.dump(obj)
             return b"".join(self._file), self._buffers[:]
         finally:
-            self.memo = {}  # unlike clear_memo, this shrinks the table
+            self.memo: dict[int, object] = {}  # unlike clear_memo, this shrinks the table
             self._file.clear()
             self._buffers.clear()
             self._ordinary.clear()
@@ -120,6 +121,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is FunctionType:
             self.met.append(obj)
             return self._dynamic_function_reduce(obj) if self._by_value(obj) else self._function_reduce(obj)
+        if kind is CodeType:  # cloudpickle leaves out the file's name, which tracebacks need
+            return marshal.loads, (marshal.dumps(obj, 2),)
         if kind is _CACHED:
             self.met.append(obj)
             if self._by_value(obj) or not _is_importable(obj):
@@ -165,7 +168,11 @@ def _is_plain(kind: type) -> bool:
     is_known = kind in _received or kind.__module__ in IMPORTER.sources
     is_record = hasattr(kind, "__dataclass_fields__") or issubclass(kind, Enum) or hasattr(kind, "_fields")
     return (
-        is_known and is_record and kind.__reduce__ is object.__reduce__ and not hasattr(kind, "__setstate__")
+        is_known
+        and is_record
+        and not any(
+            name in vars(base) for base in kind.__mro__[:-1] for name in ("__reduce__", "__setstate__")
+        )
     )
 
 

@@ -1,14 +1,17 @@
 """Running a shell command in a slot."""
 
+import codecs
 import os
+import select
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-_TAIL_BYTES = 1 << 14
+_TAIL = 1 << 14
+_PIPE_BYTES = 1 << 16
 
 Command = str | Sequence[str | os.PathLike[str]]
 
@@ -54,18 +57,31 @@ def run_shell(
     variables = (
         {key: value for key, value in {**os.environ, **env}.items() if value is not None} if env else None
     )
-    tail = b""
+    tail, decoder = "", codecs.getincrementaldecoder("utf-8")("replace")
     pipe, stdout = subprocess.PIPE, subprocess.STDOUT
     with subprocess.Popen(
         words, 0, None, subprocess.DEVNULL, pipe, stdout, env=variables, cwd=cwd
     ) as process:
-        assert process.stdout
-        while data := process.stdout.read(1 << 16):
-            tail = (tail + data)[-_TAIL_BYTES:]
+        for data in _output(process):
+            text = decoder.decode(data)
+            tail = (tail + text)[-_TAIL:]
             if echo:
-                sys.stdout.write(data.decode(errors="replace"))
+                sys.stdout.write(text)
     if abs(process.returncode) % 128 == signal.SIGTERM:
         time.sleep(
             0.3
         )  # if the whole job is being ended, let the supervisor say so: the command did not fail
-    return ShellResult(command, process.returncode, os.uname().nodename, tail.decode(errors="replace"))
+    return ShellResult(command, process.returncode, os.uname().nodename, tail)
+
+
+def _output(process: subprocess.Popen[bytes]) -> Iterator[bytes]:
+    """Until the command exits. What it has left running in the background may keep the pipe open for ever."""
+    assert process.stdout
+    poller, has_exited = select.poll(), False
+    poller.register(process.stdout, select.POLLIN)
+    while not has_exited:
+        has_exited = process.poll() is not None
+        if poller.poll(0 if has_exited else 50):
+            if not (data := process.stdout.read(_PIPE_BYTES)):
+                return
+            yield data
