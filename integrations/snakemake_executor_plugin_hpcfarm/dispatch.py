@@ -6,21 +6,25 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from snakemake.exceptions import InputFunctionException, RuleException, WorkflowError
+from snakemake.exceptions import InputFunctionException, WorkflowError
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 
-from farmcore import Farm, FarmError, Options, Resources, Settings, scheduler_name
+from farmcore import CallFuture, Farm, FarmError, Options, Resources, Settings, scheduler_name
 from snakemake_executor_plugin_hpcfarm import internals, node
 from snakemake_executor_plugin_hpcfarm.flags import PATHS, farm_arguments
 from snakemake_executor_plugin_hpcfarm.needs import needs, resources_of, slurm_names
 from snakemake_executor_plugin_hpcfarm.news import News
 from snakemake_executor_plugin_hpcfarm.plans import Planner, members
 from snakemake_executor_plugin_hpcfarm.reporter import Flight, Reporter
+from snakemake_executor_plugin_hpcfarm.tasks import Task
 from snakemake_executor_plugin_hpcfarm.updates import Updates
 from snakemake_executor_plugin_hpcfarm.variables import Changes
 
 if TYPE_CHECKING:
     from snakemake_executor_plugin_hpcfarm.executor import Executor
+
+_AT_ONCE = 25
+"""Jobs that are prepared and submitted together, which saves event loops and thread switches."""
 
 _ON_THIS_MACHINE = ("local", "serial")
 _WITHOUT_QUEUE = (*_ON_THIS_MACHINE, "ssh", "mpi")
@@ -57,11 +61,9 @@ class Dispatcher:
         if not self._farm:
             self._start()
         changes = Changes.since_start(self._executor.envvars())
-        for job in sorted(jobs, key=lambda job: -job.priority):
-            self._executor.run_job_pre(job)
-            info = SubmittedJobInfo(job)
-            self._executor.report_job_submission(info)
-            self._submit(info, changes)
+        jobs = sorted(jobs, key=lambda job: -job.priority)
+        for start in range(0, len(jobs), _AT_ONCE):
+            self._submit(jobs[start : start + _AT_ONCE], changes)
 
     def close(self) -> None:
         """End the farm. Jobs that are still out, after Ctrl-C or an error of Snakemake's, are killed."""
@@ -71,8 +73,9 @@ class Dispatcher:
         try:
             self._reporter.stop()
         finally:
-            farm.cancel()
-            farm.shutdown()
+            if self._reporter.flights:
+                farm.cancel()
+            farm.shutdown(cancel_futures=True)
         for flight in self._reporter.flights:
             flight.updates.restore()
         if usage := farm.status().usage:
@@ -142,18 +145,36 @@ class Dispatcher:
             resources = {name: value for name, value in resources.items() if name not in names}
         return _needs(tuple(resources.items()), self._most_cores, self._settings.cores or 1, self._directives)
 
-    def _submit(self, info: Any, changes: Changes) -> None:
-        job = info.job
-        updates = Updates(members(job), self._workflow.persistence)
-        try:
-            wanted = self._needs(job)
-            task = self._planner.plan(job, wanted.cores or 1, changes)
-            future = self._options(job.name, wanted, job.priority).submit(node.run, task)
-        except (ValueError, FarmError, WorkflowError, RuleException) as error:
-            updates.restore_for_snakemake()
-            self._reporter.fail(info, f"The job was not started: {error}")
-        else:
-            self._reporter.follow(Flight(info, task, self._planner.required(job), updates), future)
+    def _submit(self, jobs: list[Any], changes: Changes) -> None:
+        """What stops the local executor before a job starts, such as a protected output, stops the run here too."""
+        wanted, tasks = {}, {}
+        for job in jobs:
+            try:
+                wanted[job] = self._needs(job)
+            except ValueError as error:
+                self._refuse(job, error)
+            else:
+                tasks[job] = self._planner.plan(job, wanted[job].cores or 1, changes)
+                self._executor.run_job_pre(job)
+        self._planner.prepare(tasks)
+        flights = [self._register(job, task) for job, task in tasks.items()]
+        for job, flight in zip(tasks, flights, strict=True):
+            try:
+                future = self._options(job.name, wanted[job], job.priority).submit(node.run, flight.task)
+            except (ValueError, FarmError) as error:
+                (future := CallFuture()).set_exception(error)
+            self._reporter.follow(flight, future)
+
+    def _register(self, job: Any, task: Task) -> Flight:
+        info = SubmittedJobInfo(job)
+        self._executor.report_job_submission(info)
+        return Flight(
+            info, task, self._planner.required(job), Updates(members(job), self._workflow.persistence)
+        )
+
+    def _refuse(self, job: Any, error: ValueError) -> None:
+        Updates(members(job), self._workflow.persistence).restore_for_snakemake()
+        self._reporter.fail(SubmittedJobInfo(job), f"The job was not started: {error}.")
 
     def _new_options(self, label: str, wanted: Resources, priority: float) -> Options:
         assert self._farm

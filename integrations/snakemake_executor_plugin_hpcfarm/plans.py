@@ -5,7 +5,6 @@ import os
 import shlex
 from typing import TYPE_CHECKING, Any
 
-from snakemake.io import is_flagged
 from snakemake_interface_executor_plugins.settings import ExecMode, SharedFSUsage
 
 from snakemake_executor_plugin_hpcfarm.tasks import Fork, Plain, Shell, Task
@@ -31,9 +30,7 @@ class Planner:
         """`path` is the fastest that may be used, and `why` the reason if that is not the shell."""
         self._executor, self._workflow = executor, executor.workflow
         self._shares_files = executor.shares(SharedFSUsage.INPUT_OUTPUT)
-        self._brings_its_sources = self._workflow.remote_execution_settings.job_deploy_sources and not (
-            self._workflow.storage_settings.assume_common_workdir or executor.shares(SharedFSUsage.SOURCES)
-        )
+        self._here, self._start_folder = os.getcwd(), _start_folder(executor)
         self._said: set[tuple[str, type, str]] = set()
         if self._workflow.remote_execution_settings.precommand:
             path, why = "plain", "--precommand is set"
@@ -54,25 +51,26 @@ class Planner:
             self._said.add(note)
             because = f", because {why}" if why else ""
             self._executor.logger.info(f"hpcfarm: {job.name} runs {_WAYS[type(way)]}{because}.")
-        here, cwd = os.getcwd(), self._workflow.workdir_init
-        if isinstance(way, Shell):
-            self._commands.prepare(job)
-            cwd = here
-        elif self._brings_its_sources:
-            cwd = None
-        inputs = job.get_wait_for_files() if self._shares_files else []
-        products = (
-            [file for member in members(job) for file in member.products()] if self._shares_files else []
-        )
-        latency_s = self._workflow.execution_settings.latency_wait
-        return Task(way, cwd, changes, _paths(inputs, here), _paths(products, here), latency_s)
+        cwd = self._here if isinstance(way, Shell) else self._start_folder
+        inputs = self._paths(job.get_wait_for_files()) if self._shares_files else []
+        products = self._paths([file for member in members(job) for file in member.products()])
+        return Task(way, cwd, changes, inputs, products, self._workflow.execution_settings.latency_wait)
+
+    def prepare(self, planned: dict[Any, Task]) -> None:
+        """Do for jobs that go straight to a shell what Snakemake does for the others on the node."""
+        if jobs := [job for job, task in planned.items() if isinstance(task.way, Shell)]:
+            self._commands.prepare(jobs)
 
     def required(self, job: Any) -> list[str]:
         """The files for which Snakemake would stop everything and wait, once told that the job succeeded."""
         excused = ("touch", "pipe", "service", *(("temp", "nodelocal") if job.is_group() else ()))
         files = [file for member in members(job) for file in member.products(include_logfiles=False)]
-        files = [file for file in files if not any(is_flagged(file, flag) for flag in excused)]
-        return _paths(files, os.getcwd()) if self._shares_files else []
+        return self._paths([file for file in files if not any(map(file.flags.get, excused))])
+
+    def _paths(self, files: list[Any]) -> list[str]:
+        """Plain absolute paths. Files in storage are left to Snakemake, which knows where their copies are."""
+        files = [file for file in files if self._shares_files and not getattr(file, "is_storage", False)]
+        return [os.path.join(self._here, str.__str__(file)) for file in files]
 
     def _choose(self, job: Any, cores: int) -> tuple[Shell | Fork | Plain, str]:
         why = self._why
@@ -134,8 +132,12 @@ def _cores_to_claim(job: Any, cores: int) -> int:
     return max(cores, job.threads) if is_joined else cores
 
 
-def _paths(files: list[Any], folder: str) -> list[str]:
-    """Plain absolute paths. Files in storage are left to Snakemake, which knows where their copies are."""
-    return [
-        os.path.join(folder, str.__str__(file)) for file in files if not getattr(file, "is_storage", False)
-    ]
+def _start_folder(executor: "Executor") -> str | None:
+    """Where Snakemake starts on a node; None for a job that brings its sources and needs no shared folder."""
+    workflow = executor.workflow
+    is_shared = workflow.storage_settings.assume_common_workdir or executor.shares(SharedFSUsage.SOURCES)
+    return (
+        workflow.workdir_init
+        if is_shared or not workflow.remote_execution_settings.job_deploy_sources
+        else None
+    )

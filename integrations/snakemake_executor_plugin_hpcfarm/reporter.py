@@ -5,6 +5,7 @@ post-processing, and because Snakemake would wait for a late file with every oth
 """
 
 import queue
+import re
 import signal
 import textwrap
 import threading
@@ -78,6 +79,8 @@ class Reporter:
             flight.failure = "The farm cancelled the job."
         elif error := future.exception():
             flight.failure = f"{type(error).__name__}: {error}"
+            if re.search(r"memory|walltime|time limit", flight.failure):
+                flight.failure += "\n        A rule asks for memory with mem_mb, and for time with runtime."
         else:
             # Logs too: Snakemake would replace one that it cannot see with an empty file.
             outcome = future.result()

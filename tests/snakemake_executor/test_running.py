@@ -167,3 +167,30 @@ def test_without_snakemake_the_import_names_the_extra():
     script += "import snakemake_executor_plugin_hpcfarm"
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "pip install 'hpcfarm[snakemake]'" in run.stderr
+
+
+def test_memory_and_walltime_are_named_and_a_larger_attempt_gets_a_larger_job(tmp_path):
+    folder = make(
+        tmp_path / "run",
+        """
+        rule all:
+            input: "hungry", "endless"
+        rule hungry:
+            output: "hungry"
+            retries: 1
+            resources: mem_mb=lambda wildcards, attempt: [150, 1500][attempt - 1], runtime=5
+            run:
+                data = b"x" * 400_000_000
+                shell("test {resources.mem_mb} = 1500 || sleep 200; touch {output}")
+        rule endless:
+            output: "endless"
+            resources: hpcfarm_profile="brief"
+            shell: "echo started >> starts; sleep 200"
+        """,
+    )
+    (folder / "hpcfarm.toml").write_text('[profiles.brief]\nwalltime = "8s"\n')
+    limits = "--hpcfarm-max-jobs", "3", "--hpcfarm-memory", "300MB", "--hpcfarm-walltime", "10m"
+    log = snakemake(folder, *LOCAL_FARM, *limits, "--keep-going", returncode=1)
+    assert re.search(r"Error in rule hungry:\n +message: .*memory", log)
+    assert re.search(r"Error in rule endless:\n +message: .*(walltime|time limit)", log)
+    assert (folder / "hungry").exists() and (folder / "starts").read_text() == "started\n"

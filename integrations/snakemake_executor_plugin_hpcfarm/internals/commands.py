@@ -1,11 +1,12 @@
 """A job's shell command as Snakemake would run it, where that is certain without a Snakemake on the node."""
 
+import functools
 import os
 import re
 import string
 from typing import Any
 
-from snakemake.io import is_callable, is_flagged
+from snakemake.io import is_callable
 from snakemake.shell import shell
 from snakemake_interface_executor_plugins.settings import DeploymentMethod
 
@@ -36,12 +37,14 @@ class Commands:
             return "runs in a container"
         if any(file.is_storage for files in (job.input, job.output, job.log) for file in files):
             return "has files in storage"
-        if any(is_flagged(file, flag) for file in job.output for flag in ("update", "pipe", "service")):
+        if any(file.flags.get(flag) for file in job.output for flag in ("update", "pipe", "service")):
             return "has an update, pipe or service output"
         return ""
 
     def render(self, job: Any) -> Shell | None:
         """None if the command is too long to be an argument."""
+        # Snakemake asks for the command four more times, and formatting it is its dearest step.
+        job.format_wildcards = functools.cache(functools.partial(type(job).format_wildcards, job))
         executable = job.resources.get("shell_exec") or shell.get_executable()
         command = " ".join(
             (shell._get_process_prefix(executable), job.shellcmd, shell._process_suffix)
@@ -58,9 +61,14 @@ class Commands:
         hidden = _HIDDEN_BY_CONDA if shell.conda_block_conflicting_envvars else ()
         return CondaEnv(str(self._workflow.conda_base_path), str(job.conda_env.address), hidden)
 
-    def prepare(self, job: Any) -> None:
+    def prepare(self, jobs: list[Any]) -> None:
         """Remove old outputs and logs, and make their folders."""
-        self._workflow.async_run(job.prepare())
+
+        async def prepare_all() -> None:
+            for job in jobs:
+                await job.prepare()
+
+        self._workflow.async_run(prepare_all())
 
     def _rule_doubt(self, rule: Any) -> str:
         if not rule.is_shell:
