@@ -184,8 +184,8 @@ class Settings:
                 f"Profile {name!r} is for {table['scheduler']}, but this farm uses {self.scheduler}: "
                 "give those calls a farm of their own"
             )
-        changes = {key: table[key] for key in table.keys() & _OF_A_JOB}
-        settings = Settings(**self.given() | changes | {"profile": name})
+        changes: Table = {key: table[key] for key in table.keys() & _OF_A_JOB} | {"profile": name}
+        settings = Settings(**self.given() | changes)
         vars(settings).update(_given=self._given, _profiles=self._profiles, _job_limit=self._job_limit)
         return settings
 

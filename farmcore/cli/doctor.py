@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from importlib import import_module
+from keyword import iskeyword
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,6 @@ from farmcore.cli.flags import setting_flags
 from farmcore.cli.on_login import ask
 from farmcore.cli.on_node import Machine, describe_machine
 from farmcore.config import config_files
-from farmcore.resources import Shape
 from farmcore.settings import Settings
 from farmcore.units import format_time, parse_seconds
 
@@ -42,6 +42,9 @@ _REMEDIES = {
 @setting_flags()
 def command(modules: Sequence[str], wait: str, settings: dict[str, Any]) -> None:
     """Check the set-up with one probe job. The exit status is 1 if a step fails."""
+    for name in modules:
+        if not all(part.isidentifier() and not iskeyword(part) for part in name.split(".")):
+            raise ValueError(f"--import takes a module's name, such as mylab.models, not {name!r}")
     n_failed = 0
     for finding in _examine(settings, modules, parse_seconds(wait, "--wait")):
         n_failed += finding.verdict == "FAIL"
@@ -83,7 +86,7 @@ class _Probe:
         self._began_at = time.monotonic()
         self._steps = list(_REMEDIES)
         self._last_news = ""
-        self._granted = Shape()
+        self._cores = 0
         self._news: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         farm.subscribe(self._news.put)
 
@@ -102,7 +105,7 @@ class _Probe:
             node, [name.partition(".")[0].replace("_", "-").lower() for name in modules]
         )
         yield from self._check_modules(modules)
-        yield from check_grant(login.ordinary, self._granted, node)
+        yield from check_grant(login.ordinary, self._cores, node)
 
     def _follow(self, future: Future[Machine]) -> Iterator[Finding]:
         """Until the call is done or the time is up."""
@@ -129,7 +132,7 @@ class _Probe:
         elif event.kind == "job_ended" and "exit code" in data["reason"]:
             yield from self._passed("started", waited)
         elif event.kind == "worker_joined":
-            self._granted = Shape(data["cores"], data["memory_bytes"], data["gpus"])
+            self._cores = data["cores"]
             yield from self._passed("started", waited)
             yield from self._passed("reached master", f"from {data['host']}, by {data['address']}")
 
@@ -158,8 +161,6 @@ class _Probe:
 
 def _importer(name: str) -> Any:
     """A function with a real import statement, which is what makes an own module travel."""
-    if not all(part.isidentifier() for part in name.split(".")):
-        raise ValueError(f"--import takes a module's name, such as mylab.models, not {name!r}")
     namespace: dict[str, Any] = {"__name__": "__main__"}
     exec(f"def where():\n    import {name} as module\n    return repr(module)", namespace)
     return namespace["where"]

@@ -14,7 +14,6 @@ from farmcore.schedulers import resolve_name
 from farmcore.schedulers.commands import run_command
 from farmcore.settings import Settings
 from farmcore.units import format_size, format_time
-from farmcore.worker.grant import usable
 
 _PICKLED = {"cloudpickle", "numpy", "pandas", "scipy", "scikit-learn", "torch", "prefect", "snakemake"}
 """Packages whose objects often travel, and may not load in another release."""
@@ -42,8 +41,9 @@ def check_login_node(settings: Settings) -> Login:
     """Runs on the host that submits."""
     scheduler = resolve_name(settings)
     findings = [Finding("ok", "scheduler", f"{scheduler}, on {os.uname()[1]}"), _check_run_folder(settings)]
-    doubts = list(_check_limits(settings))
-    memory = format_size(usable().memory_bytes)
+    memory_bytes = describe_machine().usable_memory_bytes
+    doubts = list(_check_limits(settings, memory_bytes))
+    memory = format_size(memory_bytes)
     findings += doubts or [Finding("ok", "login node", f"no limit in the master's way; {memory} of memory")]
     return Login(findings, scheduler, settings.shape())
 
@@ -60,7 +60,7 @@ def _check_run_folder(settings: Settings) -> Finding:
     return Finding("ok", "run folder", f"{root}, {format_size(free)} free")
 
 
-def _check_limits(settings: Settings) -> Iterator[Finding]:
+def _check_limits(settings: Settings, memory_bytes: int) -> Iterator[Finding]:
     in_a_job = "Ask the site to raise it, or run your script inside a small job."
     n_files = (settings.max_jobs or 10) * 2 + 64
     if 0 <= (most := resource.getrlimit(resource.RLIMIT_NOFILE)[1]) < n_files:
@@ -71,9 +71,8 @@ def _check_limits(settings: Settings) -> Iterator[Finding]:
         yield Finding("warn", "login node", text, in_a_job)
     if 0 <= (most := resource.getrlimit(resource.RLIMIT_NPROC)[0]) < 128:
         yield Finding("warn", "login node", f"`ulimit -u` allows only {most} processes and threads", in_a_job)
-    address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
-    if (most := min(usable().memory_bytes, address_space % 2**63)) < 2 << 30:
-        text = f"the master may use only {format_size(most)} of memory, for common data and results"
+    if memory_bytes < 2 << 30:
+        text = f"the master may use only {format_size(memory_bytes)} of memory, for common data and results"
         yield Finding("warn", "login node", text, in_a_job)
     if "b true" in run_command([*_ASK_LOGIND.split(), "KillUserProcesses"], timeout_s=5).out:
         text = "systemd kills your processes at logout, so a master ends with its SSH connection"
@@ -84,6 +83,9 @@ def check_versions(node: Machine, also: Collection[str]) -> Iterator[Finding]:
     """`also` names more packages that must match. Python's own version was checked as the worker joined."""
     here = describe_machine()
     yield Finding("ok", "python", f"{node.python} at {node.executable} (here: {here.python})")
+    if missing := sorted(_PICKLED & here.packages.keys() - node.packages.keys()):
+        remedy = "If your calls use them, install them for the workers' python."
+        yield Finding("warn", "packages", f"the node lacks {', '.join(missing)}", remedy)
     shared = sorted(here.packages.keys() & node.packages.keys())
     pairs = {name: (here.packages[name], node.packages[name]) for name in shared}
     differing = {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
@@ -103,23 +105,25 @@ def check_versions(node: Machine, also: Collection[str]) -> Iterator[Finding]:
     yield Finding("FAIL" if serious else "warn", "packages", text, remedy)
 
 
-def check_grant(asked: Shape, granted: Shape, node: Machine) -> Iterator[Finding]:
-    remedy = (
-        "Look for a directive, template line or site rule that overrides it; `hpcfarm script` shows ours."
-    )
-    text = f"{granted.cores} granted, {asked.cores or 'no number'} requested"
-    if granted.cores < asked.cores:
+def check_grant(asked: Shape, cores: int, node: Machine) -> Iterator[Finding]:
+    """`cores` is what the worker fills with calls. The rest was measured in the job."""
+    remedy = "Look for a directive, template line or site rule that overrides it; see `hpcfarm script`."
+    text = f"{cores} granted, {asked.cores or 'no number'} requested"
+    if cores < asked.cores:
         yield Finding("FAIL", "cores", text, remedy)
-    elif node.usable_cpus < granted.cores:
+    elif node.usable_cpus < cores:
         binding = "Check the job's CPU binding, or lower cores: calls will share CPUs and run slowly."
         yield Finding("warn", "cores", f"{text}, but the job can use only {node.usable_cpus}", binding)
     else:
         yield Finding("ok", "cores", text)
     wanted = format_size(asked.memory_bytes) if asked.memory_bytes else "no amount"
-    given = f"{format_size(granted.memory_bytes)} granted" if granted.memory_bytes else "grant not known"
-    is_short = 0 < granted.memory_bytes < 0.99 * asked.memory_bytes
-    yield Finding("FAIL" if is_short else "ok", "memory", f"{given}, {wanted} requested", remedy * is_short)
-    if asked.gpus:
-        is_short = granted.gpus < asked.gpus
-        text = f"{granted.gpus} granted, {asked.gpus} requested"
+    is_short = node.usable_memory_bytes < 0.99 * asked.memory_bytes
+    text = f"{format_size(node.usable_memory_bytes)} usable, {wanted} requested"
+    yield Finding("FAIL" if is_short else "ok", "memory", text, remedy * is_short)
+    if asked.gpus and node.gpus is None:
+        unchecked = "If they are NVIDIA's, load the module that has it in setup."
+        yield Finding("warn", "GPUs", "not checked, as the node has no nvidia-smi", unchecked)
+    elif asked.gpus and node.gpus is not None:
+        is_short = node.gpus < asked.gpus
+        text = f"{node.gpus} visible, {asked.gpus} requested"
         yield Finding("FAIL" if is_short else "ok", "GPUs", text, remedy * is_short)

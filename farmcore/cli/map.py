@@ -48,12 +48,11 @@ def command(
     n_failed = 0
     with Farm(**settings) as farm:
         options = farm.options(
-            common={"script": fill_in(shell_command)},
-            needs=Resources(cores=line_cores, memory=line_memory),
+            needs=Resources(cores=line_cores, memory=line_memory) if line_cores or line_memory else None,
             call_timeout=parse_seconds(line_timeout, "--line-timeout") if line_timeout else None,
             label=shell_command,
         )
-        for number, future in _in_order(options, lines):
+        for number, future in _in_order(options, fill_in(shell_command), lines):
             if problem := _show(future):
                 n_failed += 1
                 click.echo(f"Line {number} ({lines[number]!r}) failed: {problem}", err=True)
@@ -87,10 +86,10 @@ def fill_in(shell_command: str) -> str:
     return script
 
 
-def _in_order(options: Options, lines: dict[int, str]) -> Iterator[tuple[int, Future[Finished]]]:
+def _in_order(options: Options, script: str, lines: dict[int, str]) -> Iterator[tuple[int, Future[Finished]]]:
     ahead: deque[tuple[int, Future[Finished]]] = deque()
     for number, line in lines.items():
-        ahead.append((number, options.submit(run_line, line)))
+        ahead.append((number, options.submit(run_line, script, line)))
         while ahead and (len(ahead) > _LINES_AHEAD or ahead[0][1].done()):
             yield ahead.popleft()
     while ahead:

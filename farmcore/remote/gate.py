@@ -103,7 +103,7 @@ def _hop(place: Place, request: Request, stdin: IO[bytes], stdout: IO[bytes]) ->
             raise StartupError
         onward = Settings(
             via=place.host,
-            ssh_options="-o BatchMode=yes",
+            ssh_options=("-o", "BatchMode=yes"),
             setup=chosen.get("setup"),
             python=chosen.get("python"),
         )

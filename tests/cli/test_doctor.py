@@ -41,7 +41,7 @@ def test_a_sound_cluster_passes_every_step_through_a_login_node(hpcfarm, tmp_pat
         "cores",
     }
     assert {verdicts(done)[step] for step in steps} == {"ok"}
-    assert "by 127.0.0.1" in done.stdout and "500 MB granted, 500 MB requested" in done.stdout
+    assert "by 127.0.0.1" in done.stdout and "500 MB usable, 500 MB requested" in done.stdout
 
 
 @pytest.mark.testbed("slurm")
@@ -87,7 +87,14 @@ def test_only_packages_whose_objects_travel_must_match():
     assert verdict(cloudpickle="1.0") == verdict(["click"], click="1.0") == "FAIL"
 
 
-def test_a_job_with_less_than_was_requested():
-    node, asked = describe_machine()._replace(usable_cpus=2), Shape(4, 4 << 30, 1)
-    assert [finding.verdict for finding in check_grant(asked, Shape(2, 4 << 20, 0), node)] == ["FAIL"] * 3
-    assert [finding.verdict for finding in check_grant(asked, asked, node)] == ["warn", "ok", "ok"]
+def test_a_job_with_less_than_was_requested(tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: NVIDIA A100 (UUID: GPU-0a1b)'")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    node = describe_machine()._replace(usable_cpus=2, usable_memory_bytes=1 << 30)
+
+    def verdicts(asked, cores):
+        return [finding.verdict for finding in check_grant(asked, cores, node)]
+
+    assert verdicts(Shape(4, 4 << 30, 2), 2) == ["FAIL"] * 3
+    assert verdicts(Shape(4, 1 << 30, 1), 4) == ["warn", "ok", "ok"]

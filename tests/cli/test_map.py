@@ -22,7 +22,7 @@ AWKWARD = """-a  b' "$(touch made)" `touch made` * {} \\n; touch made"""
 )
 def test_a_line_stays_one_word_of_text_wherever_it_stands(command, expected, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert run_line(AWKWARD, fill_in(command)).stdout.decode() == expected.replace("@", AWKWARD)
+    assert run_line(fill_in(command), AWKWARD).stdout.decode() == expected.replace("@", AWKWARD)
     assert not list(tmp_path.iterdir())
 
 

@@ -169,7 +169,7 @@ def test_a_front_end_that_is_stopped_leaves_nothing(settings, how):
 def test_mistakes_on_the_login_node_come_before_any_job(ssh, settings):
     with (
         Farm(**settings, profile="nowhere") as farm,
-        pytest.raises(StartupError, match="On login: .*no profile"),
+        pytest.raises(StartupError, match=r"On login: .*no profile"),
     ):
         farm.submit(abs, 1).result(60)
     with Farm(**settings, run_dir="/dev/null/runs") as farm, pytest.raises(StartupError, match="Set run_dir"):
