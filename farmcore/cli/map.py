@@ -45,6 +45,8 @@ def command(
     of the lines. The exit status is 1 if any line failed.
     """
     lines = read_lines(file)
+    if not lines:
+        click.echo(f"Warning: {file.name} has no lines, so there is nothing to run.", err=True)
     n_failed = 0
     with Farm(**settings) as farm:
         options = farm.options(

@@ -24,7 +24,7 @@ class Finished(NamedTuple):
 def run_line(script: str, line: str) -> Finished:
     done = subprocess.run(
         ["bash", "-c", script],
-        env=os.environ | {LINE_VARIABLE: line},
+        env=os.environb | {LINE_VARIABLE.encode(): line.encode(errors="surrogateescape")},
         stdin=subprocess.DEVNULL,
         capture_output=True,
     )

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -203,6 +204,16 @@ def test_the_login_nodes_own_file_counts_as_it_would_there(ssh, settings):
         assert len({farm.submit(os.getpid).result(60) for _ in range(3)}) == 3
         with pytest.raises(ValueError, match="Did you mean 'theirs'"):
             farm.options(needs=Resources(profile="their")).submit(abs, 1)
+
+
+def test_the_master_keeps_to_the_ports_that_the_login_node_allows(ssh, settings):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        (ssh.folder / "hpcfarm.toml").write_text(f"[limits]\nports = {port}")
+        with Farm(**settings) as farm, pytest.raises(StartupError, match=str(port)):
+            farm.submit(abs, 1).result(60)
+    with Farm(**settings, ports="1024-65535") as farm:
+        assert port in {connection.laddr.port for connection in family(farm)[-1].net_connections()}
 
 
 def test_leaving_does_not_wait_for_a_slow_login(ssh, settings):
