@@ -94,7 +94,7 @@ def status(name: str, is_json: bool, wait: bool, settings: dict[str, Any]) -> No
     """Show the state of a run, and renew its lease. The exit status is 1 unless it is live or done."""
     run = DetachedRun(name, **settings)
     found = _follow(run) if wait else run.status()
-    text = "\n".join(filter(None, [str(found), found.summary, found.farm and found.farm.usage]))
+    text = "\n".join(filter(None, [str(found), found.summary, found.farm.usage if found.farm else ""]))
     click.echo(msgspec.json.encode(found) if is_json else text)
     sys.exit(not (found.is_live or found.state == "done"))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import sys
 import threading
@@ -14,7 +15,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from farmcore import CallsFailed, Event, Farm, FarmError, FarmWarning, Results, dumps, loads, portable
-from farmcore.detached.store import Attempt, Report, State, write
+from farmcore.detached.store import Attempt, Report, State, read, write
 from farmcore.units import format_time
 
 log = logging.getLogger("hpcfarm")
@@ -48,13 +49,13 @@ class Master:
         else:
             self._update(state="done", n_bytes=self.attempt.outcome.stat().st_size)
             if not self._report.n_errors:
-                self.attempt.checkpoint.unlink(missing_ok=True)
-                self.attempt.work.unlink()
+                for path in (self.attempt.checkpoint, self.attempt.work, self.attempt.items):
+                    path.unlink(missing_ok=True)
 
     def _work(self) -> None:
         fn, iterables, reduce, options = loads(self.attempt.work.read_bytes())
         if self.attempt.items.exists():
-            iterables = [loads(self.attempt.items.read_bytes())]
+            iterables = [_earlier_outcome(self.attempt)]
         farm = self._farm = Farm(self.settings)
         farm.subscribe(self._on_event)
         log.addFilter(lambda record: record.getMessage() not in farm.status().usage.splitlines())
@@ -80,7 +81,7 @@ class Master:
     def _keep(self, results: Results) -> None:
         failed = sorted(results.errors)[:_MOST_FAILED]
         self._update(summary=str(results.summary), n_errors=len(results.errors), failed=failed)
-        errors = {index: portable(error) for index, error in results.errors.items()}
+        errors: dict[int, Any] = {index: portable(error) for index, error in results.errors.items()}
         values = results.values
         if errors and isinstance(values, list):
             values = [errors.get(index, value) for index, value in enumerate(values)]
@@ -107,13 +108,16 @@ class Master:
                 if time.monotonic() >= due:
                     due = time.monotonic() + _REPORT_S
                     self._update(**({"farm": farm.status()} if (farm := self._farm) else {}))
+            with contextlib.suppress(OSError):
                 self._cancel_if_due()
-            if not self.attempt.path.exists() and self.attempt.path.parents[2].exists():
-                self._cancel("Its folder was removed.")
 
     def _cancel_if_due(self) -> None:
         if self.attempt.cancel.exists():
             self._cancel("It was cancelled on request.")
+        elif not self.attempt.plan.exists():
+            self._cancel("Its folder was removed.")
+        elif time.time() > (read(self.attempt.deadline, float) or math.inf):
+            self._cancel("It reached its time limit.")
         elif -self.attempt.silence_s() > self.lease_s:
             self._cancel(f"Nobody asked after it within its lease of {format_time(self.lease_s)}.")
 
@@ -125,6 +129,17 @@ class Master:
             with contextlib.suppress(OSError):
                 self._update(state="cancelled", message=why)
             os._exit(0)
+
+
+def _earlier_outcome(attempt: Attempt) -> Any:
+    outcome = loads(attempt.items.read_bytes())
+    if isinstance(outcome, Results):
+        return outcome.values if isinstance(outcome.values, list) else outcome.values.data
+    if not isinstance(outcome, list | tuple) and not hasattr(outcome, "__array_interface__"):
+        raise FarmError(
+            f"The earlier run was reduced to a {type(outcome).__name__}, which is no list of inputs"
+        )
+    return outcome
 
 
 def _explain(error: BaseException) -> tuple[State, str]:

@@ -22,6 +22,7 @@ class Start(_Request, kw_only=True):
     identity: dict[str, str]
     n_calls: int
     lease_s: float
+    time_limit_s: float | None
     restart: bool
     job: Shape | None
     """The master's own job; None for a process."""

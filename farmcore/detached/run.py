@@ -16,9 +16,9 @@ from farmcore.detached import requests, service
 from farmcore.detached.store import RunStatus
 from farmcore.detached.work import Earlier, Work
 from farmcore.errors import CallsFailed, FarmError, StartupError
+from farmcore.parsers import patience
 from farmcore.resources import Resources, Shape
 from farmcore.settings import Settings
-from farmcore.units import parse_seconds
 
 log = logging.getLogger("hpcfarm")
 
@@ -53,6 +53,7 @@ class DetachedRun:
         *iterables: "Iterable[Any] | DetachedRun",
         reduce: Callable[[Any], Any] | None = None,
         lease: float | str | timedelta = "24h",
+        time_limit: float | str | timedelta | None = None,
         master_job: bool | Resources = False,
         if_changed: Literal["error", "restart"] = "error",
         version: object = None,
@@ -67,7 +68,7 @@ class DetachedRun:
         """
         if if_changed not in ("error", "restart"):
             raise ValueError(f'if_changed={if_changed!r} must be "error" or "restart"')
-        if (lease_s := parse_seconds(lease, "lease")) < 1:
+        if (lease_s := patience(lease, "lease")) < 1:
             raise ValueError(f"lease={lease!r} must be at least a second")
         work = Work(fn, *self._inputs(iterables), reduce, options)
         request = requests.Start(
@@ -75,6 +76,7 @@ class DetachedRun:
             identity=work.identity(env=self.settings.env, version=version),
             n_calls=work.n_calls,
             lease_s=lease_s,
+            time_limit_s=None if time_limit is None else patience(time_limit, "time_limit"),
             restart=if_changed == "restart",
             job=_job_shape(master_job),
             items_file=work.earlier.file if work.earlier else "",
@@ -102,7 +104,7 @@ class DetachedRun:
 
         While the SSH link is down their state is "unreachable", for as long as the run's lease lasts.
         """
-        wait_s, heard, lease_s = min(1.0, interval), time.monotonic(), self.settings.lost_after
+        wait_s, heard, lease_s = min(4.0, interval), time.monotonic(), self.settings.lost_after
         while True:
             try:
                 status = self.status(wait_s, log_from=log_from)
@@ -181,7 +183,7 @@ class DetachedRun:
         question = requests.pack(requests.Envelope(self.settings.to_remote(), request), payload)
         if self.settings.via:
             answer = ssh.run_module(
-                self.settings, service.__name__, input=question, timeout_s=_patience(request, payload)
+                self.settings, service.__name__, input=question, timeout_s=_answer_time(request, payload)
             )
         else:
             answer = _run_service(question, environ)
@@ -210,7 +212,7 @@ def _job_shape(master_job: bool | Resources) -> Shape | None:
     return Shape() if master_job else None
 
 
-def _patience(request: requests.Request, payload: bytes) -> float | None:
+def _answer_time(request: requests.Request, payload: bytes) -> float | None:
     """How long an answer may take. A fetch has no known size; ssh's own keep-alives end a dead link."""
     if isinstance(request, requests.Fetch):
         return None

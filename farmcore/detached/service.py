@@ -140,6 +140,7 @@ class Service:
             if record:
                 status = self._status(record, is_locked=True)
                 if status.is_live or (status.state == "done" and not status.n_errors):
+                    _set_deadline(self.folder.attempt(record), request.time_limit_s)
                     return status
             record = self._prepare(record, request, work)
             launch.start(self.folder.attempt(record), request.job, self.settings, environ)
@@ -166,6 +167,7 @@ class Service:
             shutil.copy(request.items_file, attempt.items)
             (Path(request.items_file).parent.parent / "fetched").touch()
         attempt.write_plan(Plan(self.settings, request.lease_s))
+        _set_deadline(attempt, request.time_limit_s)
         attempt.lease.touch()
         record = Record(
             id=id,
@@ -183,6 +185,13 @@ class Service:
 
 def _report(attempt: Attempt) -> Report:
     return read(attempt.report, Report) or Report(state="starting")
+
+
+def _set_deadline(attempt: Attempt, time_limit_s: float | None) -> None:
+    if time_limit_s is None:
+        attempt.deadline.unlink(missing_ok=True)
+    else:
+        write(attempt.deadline, b"%f" % (time.time() + time_limit_s))
 
 
 def _await_end(attempt: Attempt, timeout_s: float) -> None:

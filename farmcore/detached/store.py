@@ -146,6 +146,11 @@ class Attempt:
         return self.path / "cancel"
 
     @property
+    def deadline(self) -> Path:
+        """Seconds since the epoch, as JSON. A caller that attaches replaces it."""
+        return self.path / "deadline.json"
+
+    @property
     def work(self) -> Path:
         return self.path.parent / "work.pickle"
 

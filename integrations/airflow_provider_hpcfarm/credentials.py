@@ -1,7 +1,11 @@
 """What logs in to the cluster, and what of Airflow's own environment may go there."""
 
+import contextlib
 import os
 import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from airflow.sdk import Connection
@@ -28,6 +32,21 @@ def master_environment(scheduler: str) -> dict[str, str]:
     if scheduler == "ssh" and "SSH_AUTH_SOCK" in os.environ:
         names.append("SSH_AUTH_SOCK")
     return {name: os.environ[name] for name in names}
+
+
+@contextlib.contextmanager
+def private_folder() -> Iterator[Path]:
+    """A folder for keys. It goes when a pipe from this process closes, so after a SIGKILL too."""
+    folder = tempfile.mkdtemp(prefix="hpcfarm-")
+    command = ["/bin/sh", "-c", 'read -r _; rm -rf -- "$0"', folder]
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+    ) as sh:
+        try:
+            yield Path(folder)
+        finally:
+            sh.communicate(b"\n")
 
 
 def ssh_options(connection: Connection, folder: Path) -> list[str]:

@@ -2,9 +2,7 @@
 
 import contextlib
 import shlex
-import tempfile
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -52,12 +50,12 @@ class HPCFarmHook(BaseHook):
     def open_run(self, name: str, id: str = "") -> Iterator[DetachedRun]:
         """The run of this name, whether or not it exists yet. It is usable until the block ends."""
         settings = {key: value for key, value in self._extra().items() if key not in OWN_FIELDS} | self.farm
-        with tempfile.TemporaryDirectory(prefix="hpcfarm-") as folder:
+        with contextlib.ExitStack() as stack:
             if (connection := self.get_conn()) and connection.host:
                 given = settings.get("ssh_options", ())
                 settings["ssh_options"] = [
                     *(shlex.split(given) if isinstance(given, str) else given),
-                    *credentials.ssh_options(connection, Path(folder)),
+                    *credentials.ssh_options(connection, stack.enter_context(credentials.private_folder())),
                 ]
                 settings.setdefault("via", "@".join(filter(None, [connection.login, connection.host])))
             yield DetachedRun(name, id=id, **settings)

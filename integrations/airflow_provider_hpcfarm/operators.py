@@ -1,8 +1,9 @@
 """The operator that maps a function over items on a farm."""
 
 import contextlib
+import time
 from collections.abc import Callable, Mapping, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from typing import Any, Literal, NoReturn
 
 from airflow.sdk import BaseOperator, BaseOperatorLink, Context, conf
@@ -15,6 +16,8 @@ from airflow_provider_hpcfarm.items import check, hold, is_reference
 from airflow_provider_hpcfarm.portable import NeedsAirflow, portable
 from airflow_provider_hpcfarm.trigger import HPCRunTrigger, Narrator
 from farmcore import DetachedRun, Resources, RunStatus, StartupError
+
+_TIMEOUT_GRACE_S = 30
 
 
 class RunLink(BaseOperatorLink):
@@ -119,13 +122,13 @@ class HPCMapOperator(BaseOperator):
         self._items = hold(value)
 
     def execute(self, context: Context) -> Any:
-        began, hook = datetime.now(UTC), HPCFarmHook(self.hpc_conn_id, self.farm)
+        self._began, hook = time.monotonic(), HPCFarmHook(self.hpc_conn_id, self.farm)
         with hook.open_run(lifecycle.run_name(context)) as run, self._guard.owning(run, context, self.log):
             status = self._start(run, context)
             self.run_link = hook.link(run, status.folder)
             context["ti"].xcom_push(key=RunLink().xcom_key, value=self.run_link)
             if self.deferrable and status.is_live:
-                self._defer(run, began)
+                self._defer(run)
             return self._finish(hook, run, context, log_from=0)
 
     def on_kill(self) -> None:
@@ -159,12 +162,19 @@ class HPCMapOperator(BaseOperator):
         same = ("needs", "call_timeout", "seed", "chunk_size", "on_error", "until", "dtype")
         options = {name: getattr(self, name) for name in (*same, "reduce", "lease", "master_job")}
         options |= {"retries": self.call_retries, "label": self.task_id, "if_changed": "restart"}
+        # A task that has timed out gets ten seconds, and a login to cancel its run can take longer.
+        options["time_limit"] = (left := self._time_left_s()) and left + _TIMEOUT_GRACE_S
         return {name: value for name, value in options.items() if value is not None}
 
-    def _defer(self, run: DetachedRun, began: datetime) -> NoReturn:
+    def _time_left_s(self) -> float | None:
+        if not self.execution_timeout:
+            return None
+        return max(self._began + self.execution_timeout.total_seconds() - time.monotonic(), 0.001)
+
+    def _defer(self, run: DetachedRun) -> NoReturn:
         """Airflow does not apply `execution_timeout` to a deferred task, so what is left of it goes along."""
         self._guard.check()
-        left = self.execution_timeout and began + self.execution_timeout - datetime.now(UTC)
+        left = self._time_left_s()
         farm = manifest.way_to(self.farm, run)
         trigger = HPCRunTrigger(self.hpc_conn_id, farm, run.name, run.id, self.poll_interval)
         self.defer(trigger=trigger, method_name="execute_complete", kwargs={"id": run.id}, timeout=left)

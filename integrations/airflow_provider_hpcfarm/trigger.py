@@ -32,7 +32,7 @@ class HPCRunTrigger(BaseTrigger):
     def __init__(
         self, hpc_conn_id: str | None, farm: dict[str, Any], name: str, id: str, poll_interval: float
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.hpc_conn_id, self.farm, self.name, self.id = hpc_conn_id, farm, name, id
         self.poll_interval = poll_interval
         self._hook = HPCFarmHook(hpc_conn_id, farm)
@@ -43,23 +43,23 @@ class HPCRunTrigger(BaseTrigger):
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         await self._hook.aget_conn()
+        event: dict[str, int | str]
         try:
             event = {"log_from": await self._follow()}
         except FarmError as error:
-            yield TriggerEvent({"error": str(error)})
-        else:
-            yield TriggerEvent(event)
+            event = {"error": str(error)}
+        yield TriggerEvent(event)  # type: ignore[no-untyped-call]
 
     async def _follow(self) -> int:
         """Each poll is quick and the waiting is done here, since all triggers share a few threads."""
-        narrator, pause_s, log_end = Narrator(self.log), min(1.0, self.poll_interval), 0
+        narrator, pause_s, log_end = Narrator(self.log), min(2.0, self.poll_interval), 0
         with self._hook.open_run(self.name, self.id) as run:
             statuses = run.watch(interval=0)
             while (status := await asyncio.to_thread(statuses.__next__)).is_live:
                 narrator.tell(status)
                 log_end = status.log_end or log_end
                 await asyncio.sleep(pause_s * random.uniform(0.75, 1))
-                pause_s = min(pause_s * 1.5, self.poll_interval, status.lease_s / 4 or self.poll_interval)
+                pause_s = min(pause_s * 2, self.poll_interval, status.lease_s / 4 or self.poll_interval)
         return log_end
 
     async def on_kill(self) -> None:

@@ -1,9 +1,11 @@
 """What is done to a DAG run under a real Airflow, and what must hold afterwards. All run side by side."""
 
-import os
+import contextlib
 import re
-import signal
 import threading
+from pathlib import Path
+
+import psutil
 
 from farmcore import DetachedRun
 from tests.detached.cluster import jobs_left, ledger, masters, wait_for, wait_until_nothing_is_left
@@ -23,6 +25,11 @@ def scenario(table, *dag_ids):
         return function
 
     return register
+
+
+def _key_folders(task):
+    with contextlib.suppress(psutil.Error):
+        return [Path(words[-1]) for child in task.children() if "rm -rf" in str(words := child.cmdline())]
 
 
 class Stage:
@@ -114,7 +121,10 @@ def a_retry_runs_only_missing_and_failed_items(stage):
 def a_retry_attaches_after_sigkill(stage):
     run = stage.hold()
     (master,) = masters(stage.runs)
-    os.kill(int((stage.folder / "pid").read_text()), signal.SIGKILL)
+    task = psutil.Process(int((stage.folder / "pid").read_text()))
+    (keys,) = wait_for(lambda: _key_folders(task), "the task's key")
+    task.kill()
+    wait_for(lambda: not keys.exists(), "the key to be removed")
     wait_for(lambda: "Attached to the run" in run.log(), "the retry", pause=0.5)
     assert masters(stage.runs) == [master]
     stage.release()
@@ -198,3 +208,21 @@ def code_that_needs_airflow_is_refused_before_any_job(stage):
     assert "'Variable', which look_up uses, holds Airflow's Variable" in run.log()
     assert run.task("variable")["try_number"] == 1
     assert not stage.runs.exists()
+
+
+@scenario(LOCAL, "changed")
+def a_retry_with_other_inputs_returns_nothing_stale(stage):
+    run = stage.trigger()
+    run.succeeds()
+    assert run.xcom("stamp") == ["2", "2"]
+
+
+@scenario(LOCAL, "shapes")
+def a_map_fits_in_a_loop_and_before_an_expand(stage):
+    run = stage.trigger()
+    assert run.wait() == "failed"
+    tasks = run.call("GET", "/taskInstances")["task_instances"]
+    assert {task["task_id"] for task in tasks if task["state"] != "success"} == {"manifest", "over_manifest"}
+    assert "over_manifest cannot expand over them" in run.log("manifest")
+    assert "stay in" not in run.log("rounds.map")
+    assert len(list(stage.runs.glob("detached/*rounds.map*"))) == 2

@@ -126,6 +126,12 @@ def test_a_run_that_nobody_asks_after_cancels_itself(bench):
     assert "lease of 4 s" in status.message
 
 
+def test_a_caller_that_attaches_sets_the_time_limit(bench):
+    run = bench.hold(time_limit="1h")
+    bench.start(time_limit=0.1)
+    assert str(run.wait()) == "Run steps: cancelled. It reached its time limit."
+
+
 def test_one_run_feeds_another_which_is_reduced(bench):
     first, second = bench.start(), bench.run("second")
     with pytest.raises(FarmError, match="Only a run that is done"):
@@ -162,7 +168,7 @@ def test_only_runs_that_were_fetched_long_ago_are_pruned(bench):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"lease": 0}, "at least a second"),
+        ({"lease": 0.5}, "at least a second"),
         ({"checkpoint": "x"}, "its own folder"),
         ({"if_changed": "keep"}, "error"),
         ({"on_error": "ignore"}, "on_error"),
@@ -197,6 +203,8 @@ def test_the_command_starts_a_run_that_outlives_it(bench):
     first, error, last = map(json.loads, fetched.stdout.splitlines())
     assert (first, last, fetched.returncode) == ({"share": 4}, {"share": 2}, 1)
     assert "ZeroDivisionError" in error["error"]
+    (bench.folder / "model.py").write_text("def share(x, of):\n    return of * x\n")
+    assert "What differs: code." in hpcfarm(*start, input="2\n0\n4").stderr
     assert "removed" in hpcfarm("cancel", "shares", "--remove").stdout
     assert hpcfarm("status", "shares").returncode == 1
 

@@ -10,6 +10,7 @@ from work import step
 from airflow_provider_hpcfarm import HPCMapOperator
 
 ROOT = os.environ["SCENARIO_ROOT"]
+SIGNS = dict.fromkeys({"plus", "more", "most"}, 1)  # a set, so that no two processes pickle it alike
 
 
 def note_pid(context):
@@ -25,7 +26,7 @@ def define(dag_id, **arguments):
     with DAG(dag_id):
         HPCMapOperator(
             task_id="steps",
-            python_callable=step,
+            python_callable=lambda item, folder: step(item, folder) * SIGNS["plus"],
             items=range(6),
             op_kwargs={"folder": ROOT + "/{{ run_id }}"},
             farm={"max_jobs": 1, "cores": 1, "run_dir": ROOT + "/{{ run_id }}/runs"},

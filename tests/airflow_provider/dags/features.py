@@ -5,7 +5,7 @@ import math
 import os
 from dataclasses import dataclass
 
-from airflow.sdk import DAG, task
+from airflow.sdk import DAG, task, task_group
 from airflow_sibling import look_up, shift
 from plain_sibling import square
 
@@ -129,3 +129,25 @@ with DAG("results"):
 
 with DAG("refused"):
     HPCMapOperator(task_id="variable", python_callable=look_up, items=["a"], farm=LOCAL, retries=3)
+
+with DAG("changed"):
+
+    @task.hpc_map(farm=LOCAL, retries=1, retry_delay=0)
+    def stamp(x, attempt):
+        assert (x, attempt) != (1, "1")
+        return attempt
+
+    stamp([0, 1], attempt="{{ ti.try_number }}")
+
+with DAG("shapes") as shapes:
+
+    @task_group
+    def rounds():
+        HPCMapOperator(task_id="map", python_callable=abs, items=shapes.param("items", [-1]), farm=LOCAL)
+
+    rounds.loop(max_iterations=2)
+    for name, as_manifest in (("list", False), ("manifest", True)):
+        mapped = HPCMapOperator(
+            task_id=name, python_callable=abs, items=[-3], farm=LOCAL, return_manifest=as_manifest
+        )
+        task(echo, task_id=f"over_{name}").expand(item=mapped.output)
