@@ -22,6 +22,7 @@ from farmcore.wire.failures import describe
 from farmcore.wire.frames import LARGE
 from farmcore.wire.messages import Spec
 from farmcore.wire.modules import OWN_MODULES
+from farmcore.wire.pickling import unpack
 from farmcore.wire.reach import GeneratorRefused
 from farmcore.wire.shipping import Frozen, freeze
 from farmcore.worker.shell import Command, ShellResult, run_shell
@@ -66,7 +67,7 @@ class Options:
         self._desk = desk
         self._plan = Plan()
         self._common: Frozen | None = None
-        self._common_values: Mapping[str, Any] = {}
+        self._common_names: tuple[str, ...] = ()
         self._slot_setup: Frozen | None = None
         self._key: Hashable = None
         self._indices = itertools.count()
@@ -77,7 +78,7 @@ class Options:
         desk, child = self._desk, Options(self._desk)
         vars(child).update(vars(self), _parent=self)  # a farm that nothing refers to shuts down
         if "common" in checked:
-            child._common_values = common = checked.pop("common")
+            child._common_names = tuple(common := checked.pop("common"))
             child._common = (
                 _frozen("common", lambda value: freeze(value, known=desk.blobs.known), common)
                 if common
@@ -185,7 +186,7 @@ class Options:
             return self.options(**options).map(fn, *iterables, timeout=timeout, buffersize=buffersize)
         function, code = self._freeze(fn)
         if iterables:
-            check_signature(fn, len(iterables), [()], self._common_values)
+            check_signature(fn, len(iterables), [()], self._common_names)
         is_single = len(iterables) == 1
         source = iterables[0] if is_single else zip(*iterables, strict=False)
         if buffersize is None:
@@ -223,14 +224,17 @@ class Options:
         chosen = self.options(**options) if options else self
         function, code = chosen._freeze(fn)
         inputs = Inputs(iterables, rows, names)
-        inputs.check(fn, chosen._common_values)
+        inputs.check(fn, chosen._common_names)
         ledger = Ledger(inputs, dtype, self._desk.settings.max_messages)
         self._desk.check_accepts()
         with contextlib.ExitStack() as stack:
             if checkpoint is not None:
                 from farmcore.runs.checkpoint import Checkpoint
 
-                identity = {"code": fn, "inputs": inputs.identity(), "common data": chosen._common_values}
+                common = options.get("common") or (
+                    unpack(b"".join(chosen._common.parts)) if chosen._common else {}
+                )
+                identity = {"code": fn, "inputs": inputs.identity(), "common data": common}
                 identity |= {"seed": chosen._plan.seed, "until": until}
                 journal = Checkpoint(checkpoint, inputs.count, identity, if_changed)
                 stack.callback(journal.close)

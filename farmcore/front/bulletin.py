@@ -25,6 +25,7 @@ class Bulletin:
         self._hosts: dict[int | None, str] = {}
         self._shows_work = False
         self.n_open = self.n_done = self.n_failed = 0
+        self._before = [0, 0]  # those two counts when the farm was last idle
         self._failures: dict[tuple[str, str, str], int] = {}
         self._unrecorded: set[tuple[str, str, str]] = set()
         self._output = Allowance(burst=1 << 20, per_s=1 << 14)
@@ -67,7 +68,7 @@ class Bulletin:
             event.status = self.status()
             self._shows_work = bool(self.n_open)
             if event.kind == "progress":
-                event.text = str(event.status)
+                event.text, event.data = str(event.status), {"before": self._before}
         for callback in self._subscribers:
             try:
                 callback(event)
@@ -78,6 +79,7 @@ class Bulletin:
         """So that a progress bar is gone before the caller goes on."""
         if self._shows_work:
             self.publish(Event(kind="progress", text="", time=time.time(), status=self._status))
+        self._before = [self.n_done, self.n_failed]
 
     def _report(self, event: Event) -> None:
         event.time = time.time()

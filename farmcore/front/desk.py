@@ -244,6 +244,10 @@ class Desk:
             case m.Printed() | m.Logged():
                 self.bulletin.relay(message, payload)
             case m.Ready():
+                if payload:  # from the login node, whose files have added to the settings
+                    from farmcore.remote import settings_there
+
+                    self.settings = settings_there(payload)
                 self._ready = message
                 self._has_answered.set()
             case m.Cancelled():

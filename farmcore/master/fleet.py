@@ -109,7 +109,9 @@ class Fleet:
         pool.cores_per_job = sum(each.granted.cores for each in job.workers)
         sizes = {"cores": granted.cores, "memory_bytes": granted.memory_bytes, "gpus": granted.gpus}
         text = f"A worker joined from {worker.host} ({granted})"
-        books.note("worker_joined", text, worker, host=worker.host, address=join.address, **sizes)
+        books.note(
+            "worker_joined", text, worker, host=worker.host, address=join.address, age_s=join.age_s, **sizes
+        )
         self._dispatch.wake(worker)
         return ""
 

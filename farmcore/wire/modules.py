@@ -14,7 +14,7 @@ from typing import Any
 from farmcore.wire.importer import IMPORTER, Bundle, Source
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_OUR_PACKAGES = {
+OUR_PACKAGES = {
     "farmcore",
     "prefect_hpcfarm",
     "airflow_provider_hpcfarm",
@@ -23,16 +23,16 @@ _OUR_PACKAGES = {
 _IMPORT = re.compile(rb"\bfrom[ \t]+([\w.]+)[ \t]+import[ \t]*(\([^)]*|.*)|\bimport[ \t]+([\w., \t]+)")
 
 
-def _is_own_path(path: str) -> bool:
+def is_own_path(path: str) -> bool:
     return not (path + os.sep).startswith(_STANDARD_LIBRARY) and not re.search(
         r"/(site|dist)-packages\b", path
     )
 
 
 def _is_own(name: str, spec: ModuleSpec | None) -> bool:
-    if not isinstance(spec, ModuleSpec) or spec.name != name or name.partition(".")[0] in _OUR_PACKAGES:
+    if not isinstance(spec, ModuleSpec) or spec.name != name or name.partition(".")[0] in OUR_PACKAGES:
         return False
-    return bool(spec.origin and spec.origin.endswith(".py") and _is_own_path(spec.origin))
+    return bool(spec.origin and spec.origin.endswith(".py") and is_own_path(spec.origin))
 
 
 def _spec_of(module: object) -> ModuleSpec | None:
@@ -98,7 +98,7 @@ class OwnModules:
                     self._read(name, spec)
             self._find_unloaded()
             folders = [os.path.abspath(folder) for folder in sys.path if isinstance(folder, str)]
-            bundle = Bundle(self._with_parents(), list(filter(_is_own_path, folders)))
+            bundle = Bundle(self._with_parents(), list(filter(is_own_path, folders)))
             if bundle != self.bundle:
                 self.bundle = bundle
 
@@ -148,7 +148,7 @@ class OwnModules:
                 else:
                     found = self._find(name, package_path(name.rpartition(".")[0]))
                 with suppress(KeyError):  # a nested namespace package, whose parent is not imported
-                    paths[name] = [folder for folder in found or () if _is_own_path(folder)]
+                    paths[name] = [folder for folder in found or () if is_own_path(folder)]
             return paths[name]
 
         while todo := self._wanted.difference(paths):

@@ -20,7 +20,9 @@ def queue_of(folder):
 
 
 def job_id():
-    return os.environ["SLURM_JOB_ID"]
+    """The last element of an array shares its own id with the whole array."""
+    array = [os.environ.get(f"SLURM_ARRAY_{name}_ID") for name in ("JOB", "TASK")]
+    return "_".join(array) if all(array) else os.environ["SLURM_JOB_ID"]
 
 
 def test_scancel_and_suspend_mid_run_lose_nothing(new_farm, tmp_path):

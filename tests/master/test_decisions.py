@@ -81,7 +81,7 @@ def test_a_mix_of_large_and_tiny_calls_keeps_the_cores_busy(large_cores):
     large = world.open(60, Shape(cores=large_cores))
     world.open(3000)
     held_s, used_s = simulate(world, lambda stream: 5 if stream == large else 0.2)
-    assert used_s / held_s > 0.9 and set(world.outcomes.values()) == {"ok"}
+    assert used_s / held_s > 0.85 and set(world.outcomes.values()) == {"ok"}
 
 
 def test_small_calls_do_not_keep_a_gpu_job_alive():

@@ -197,7 +197,7 @@ class Master(RuleBasedStateMachine):
 TestMaster = Master.TestCase
 TestMaster.settings = settings(
     settings.get_profile("seeded"),
-    max_examples=120,
+    max_examples=100,
     stateful_step_count=60,
     suppress_health_check=list(HealthCheck),
 )

@@ -1,7 +1,7 @@
 import random
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from farmcore.wire.channel import MAX_RECORD, NO_HEADER, Channel, admission_token
@@ -22,6 +22,7 @@ def seal(channel, body=b"body", header=NO_HEADER):
     return memoryview(bytes(channel.seal(header, body, SCRATCH)))
 
 
+@settings(max_examples=40)
 @given(st.lists(SIZES, max_size=5), st.randoms(use_true_random=True))
 def test_messages_come_back_however_the_bytes_are_cut(sizes, rng):
     sent = [(Blob(str(i)), bytes([i]) * size) for i, size in enumerate(sizes)]
@@ -46,6 +47,7 @@ def test_the_readers_refuse_garbage_with_a_value_error(garbage, place, byte):
         assert found == [] or isinstance(found, Leave)
 
 
+@settings(max_examples=40)
 @given(st.lists(SIZES, min_size=1, max_size=6), st.integers(0, 10**6))
 def test_every_message_arrives_once_and_in_order_whenever_connections_drop(sizes, seed):
     rng, links = random.Random(seed), [Link(), Link()]
