@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from farmcore.errors import FarmError
-from farmcore.runs.stored import CANCEL_FILE, Run
+from farmcore.runs.stored import CANCEL_FILE, CLEARED_FILE, Run
 from farmcore.schedulers import Unavailable, create_scheduler
 
 
@@ -25,6 +25,7 @@ def cancel_run(folder: Path, patience_s: float = 15) -> str:
             _cancel_jobs(run)  # the master may be killed before it has got to them
             return f"Run {run.folder.name} is cancelled."
     count = _cancel_jobs(run)
+    run.folder.write(CLEARED_FILE, b"")
     jobs = f"Cancelled {count:,} job{'s' * (count != 1)}." if count else "It has no jobs left."
     master = {"ended": "has ended", "killed": "was killed"}.get(run.state, "does not answer")
     return f"The master of run {run.folder.name} {master}. {jobs}"

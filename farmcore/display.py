@@ -37,6 +37,8 @@ def describe_state(run: Run) -> str:
     length, master = format_time(round(run.seconds)), run.head.master
     where = f"process {master.pid} on {master.host}"
     remedy = f"`hpcfarm cancel {run.folder.name}` removes any jobs that are left."
+    if not run.may_have_jobs:
+        remedy = "Its jobs have been cancelled."
     return {
         "running": f"Running for {length}, in {where}.",
         "ended": f"Ended after {length}.",

@@ -28,15 +28,15 @@ class Frame(NamedTuple):
 class _Spell:
     """A time in which the farm is never without work. The farm's counts run over its whole life."""
 
-    def __init__(self, began: float, before: Status) -> None:
+    def __init__(self, began: float, done_before: int, failed_before: int) -> None:
         self.began = began
-        self._before = before
+        self._done_before, self._failed_before = done_before, failed_before
         self._total = 0
         self._marks: deque[tuple[float, int]] = deque(maxlen=_WINDOW)
 
     def frame(self, now: float, status: Status) -> Frame:
-        done, left = status.n_done - self._before.n_done, status.n_running + status.n_waiting
-        n_failed = status.n_failed - self._before.n_failed
+        done, left = status.n_done - self._done_before, status.n_running + status.n_waiting
+        n_failed = status.n_failed - self._failed_before
         self._total = done + left if left else max(self._total, done)  # work that was stopped is not all done
         counts = f"{done:,}/{self._total:,} calls" + (f" ({n_failed:,} failed)" if n_failed else "")
         if not left:
@@ -164,7 +164,6 @@ class Progress:
 
     def __init__(self, settings: Settings) -> None:
         self._first_at: float | None = None
-        self._idle = Status()
         self._spell: _Spell | None = None
         self._view: _View | None = None
 
@@ -176,22 +175,21 @@ class Progress:
         if event.status is None:
             return
         if event.kind == "progress" and event.status.n_running + event.status.n_waiting:
-            self._go_on(event.time, event.status)
+            self._spell = self._spell or _Spell(event.time, *event.data["before"])
+            self._show(self._spell.frame(event.time, event.status), event.time - self._spell.began)
         else:
             self._end_spell(event.time, event.status)
         if event.kind == "summary" and event.time - self._first_at >= LINE_AFTER_S:
             for line in event.status.usage.splitlines():
                 _say(line)
 
-    def _go_on(self, now: float, status: Status) -> None:
-        self._spell = self._spell or _Spell(now, self._idle)
-        frame, elapsed_s = self._spell.frame(now, status), now - self._spell.began
+    def _show(self, frame: Frame, elapsed_s: float) -> None:
         if elapsed_s >= BAR_AFTER_S:
             self._view = self._view or _open_view()
             self._view.show(frame, elapsed_s)
 
     def _end_spell(self, now: float, status: Status) -> None:
         spell, view = self._spell, self._view
-        self._idle, self._spell, self._view = status, None, None
+        self._spell = self._view = None
         if spell and view:
             view.close(spell.frame(now, status))

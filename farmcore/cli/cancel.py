@@ -17,12 +17,12 @@ from farmcore.runs.stored import find_run, list_runs
 def command(runs: tuple[str, ...], killed: bool, root: Path) -> None:
     """Stop each RUN and remove its jobs, also if its master was killed.
 
-    Without RUN: the run that has not ended, if there is just one.
+    Without RUN: the run that is live or may have left jobs, if there is just one.
     """
     chosen = [find_run(root, name) for name in runs]
     if killed or not runs:
         states = ["killed"] if killed else ["running", "killed", "silent"]
-        chosen += [run for run in list_runs(root) if run.state in states]
+        chosen += [run for run in list_runs(root) if run.state in states and (killed or run.may_have_jobs)]
     if not runs and not killed and len(chosen) > 1:
         listed = "".join(f"\n  {run.folder.name}  {run.head.program}  {run.state}" for run in chosen)
         raise FarmError(f"Name the run to cancel, or give --killed for all that were killed:{listed}")

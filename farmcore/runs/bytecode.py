@@ -8,22 +8,15 @@ import importlib.util
 import inspect
 import itertools
 import sys
-import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType
 from typing import Any
 
+from farmcore.wire.modules import OUR_PACKAGES, is_own_path, nested_code
+
 _SIGNATURE_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
-_OURS = {"farmcore", "prefect_hpcfarm", "airflow_provider_hpcfarm", "snakemake_executor_plugin_hpcfarm"}
-
-
-@functools.cache
-def _is_own_file(file: str) -> bool:
-    path = Path(file)
-    installed = {"site-packages", "dist-packages"}.intersection(path.parts)
-    return not installed and not path.is_relative_to(sysconfig.get_path("stdlib"))
 
 
 def is_own(module_name: str | None) -> bool:
@@ -31,10 +24,10 @@ def is_own(module_name: str | None) -> bool:
     module = sys.modules.get(module_name or "")
     if module is None or module_name == "__main__":
         return True
-    if module.__name__.partition(".")[0] in _OURS:
+    if module.__name__.partition(".")[0] in OUR_PACKAGES:
         return False
     file = vars(module).get("__file__") or next(iter(vars(module).get("__path__", ())), None)
-    return _is_own_file(file) if file else module.__name__ not in sys.builtin_module_names
+    return is_own_path(file) if file else module.__name__ not in sys.builtin_module_names
 
 
 def _instructions(code: CodeType) -> list[dis.Instruction]:
@@ -50,33 +43,24 @@ def outline(code: CodeType) -> list[Any]:
     def operand(step: dis.Instruction) -> Any:
         if step.opcode in _JUMPS:
             return position(step.argval)
+        if step.opname == "KW_NAMES":  # which Python 3.11's dis leaves unresolved
+            return code.co_consts[step.arg or 0]
         if isinstance(step.argval, CodeType):
             return outline(step.argval)
         return step.argrepr if step.opname == "FORMAT_VALUE" else step.argval
-
-    def constant(step: dis.Instruction) -> Any:
-        # Python 3.11's dis leaves the names of keyword arguments unresolved.
-        return code.co_consts[step.arg or 0] if step.opname == "KW_NAMES" else operand(step)
 
     handlers = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
     return [
         (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags & _SIGNATURE_FLAGS),
         code.co_varnames,
-        [(step.opname, constant(step)) for step in steps],
+        [(step.opname, operand(step)) for step in steps],
         [(position(entry.start), position(entry.end), position(entry.target)) for entry in handlers],
     ]
 
 
-def _bodies(code: CodeType) -> Iterator[list[dis.Instruction]]:
-    yield _instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _bodies(constant)
-
-
 def global_names(code: CodeType) -> Iterator[list[str]]:
     """Each use of a global with the attributes taken from it: `a.b.c` gives ["a", "b", "c"]."""
-    for steps in _bodies(code):
+    for steps in map(_instructions, nested_code(code)):
         for at, step in enumerate(steps):
             if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
                 after = (steps[i] for i in range(at + 1, len(steps)))
@@ -86,7 +70,7 @@ def global_names(code: CodeType) -> Iterator[list[str]]:
 
 def imported_names(code: CodeType, package: str | None) -> Iterator[str]:
     """The full names of the modules that this code's `import` statements may load."""
-    for steps in _bodies(code):
+    for steps in map(_instructions, nested_code(code)):
         for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
             if step.opname == "IMPORT_NAME" and (package or not level.argval):
                 name = importlib.util.resolve_name("." * level.argval + step.argval, package)
@@ -107,8 +91,8 @@ def _find(name: str) -> importlib.machinery.ModuleSpec | None:
 
 def own_module_code(name: str) -> tuple[CodeType, str] | None:
     """The code and package of one of the user's modules, found without importing anything."""
-    spec = None if name.partition(".")[0] in _OURS else _find(name)
-    if not (spec and spec.origin and spec.origin.endswith(".py") and _is_own_file(spec.origin)):
+    spec = None if name.partition(".")[0] in OUR_PACKAGES else _find(name)
+    if not (spec and spec.origin and spec.origin.endswith(".py") and is_own_path(spec.origin)):
         return None
     code = compile(Path(spec.origin).read_bytes(), spec.origin, "exec", dont_inherit=True)
     return code, name if spec.submodule_search_locations else name.rpartition(".")[0]

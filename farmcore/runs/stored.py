@@ -21,7 +21,7 @@ from farmcore.runs.history import History
 from farmcore.settings import Settings
 
 FORMAT = 1
-HEAD_FILE, HISTORY_FILE, CANCEL_FILE = "run.json", "history.msgpack", "cancel"
+HEAD_FILE, HISTORY_FILE, CANCEL_FILE, CLEARED_FILE = "run.json", "history.msgpack", "cancel", "cleared"
 HEARTBEAT_S = 15.0
 _SILENT_S = 8 * HEARTBEAT_S  # leaves room for NFS's caches and for clocks that differ
 _NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
@@ -101,6 +101,12 @@ class Run:
     @property
     def seconds(self) -> float:
         return max((time.time() if self.state == "running" else self.head.updated) - self.head.began, 0)
+
+    @property
+    def may_have_jobs(self) -> bool:
+        if self.state in ("running", "ended"):
+            return self.state == "running"
+        return not (self.folder.path / CLEARED_FILE).exists()
 
     @property
     def settings(self) -> Settings:

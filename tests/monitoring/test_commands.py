@@ -127,6 +127,8 @@ def test_why_a_job_waits_and_clearing_up_after_a_killed_master(root):
         assert subprocess.check_output(queue)
         assert "was killed. Cancelled 1 job." in hpcfarm("cancel", "--killed")
         assert not subprocess.check_output(queue)
+        assert "jobs have been cancelled" in hpcfarm("status", run["name"])
+        assert "nothing to cancel" in hpcfarm("cancel")
 
 
 def test_cancel_does_not_guess_or_claim_what_it_cannot_see(root):

@@ -21,10 +21,10 @@ def _plain_logging(caplog):
     caplog.set_level(logging.WARNING, "hpcfarm")
 
 
-def tell(progress, time, done, left, kind="progress", **more):
+def tell(progress, time, done, left, kind="progress", before=(0, 0), **more):
     values = {"n_done": done, "n_running": min(left, 1), "n_waiting": max(left - 1, 0)}
     status = Status(**values | {"workers": [worker_status(1)]} | more)
-    progress(Event(kind=kind, text="", time=time, status=status))
+    progress(Event(kind=kind, text="", time=time, status=status, data={"before": before}))
 
 
 def test_a_short_run_shows_nothing_and_imports_no_rich():
@@ -35,7 +35,7 @@ from farmcore.progress import Progress
 sys.stderr.isatty = lambda: True
 progress = Progress(Settings())
 progress(Event(kind="scheduler", text="local", data={"auto": False}))
-progress(Event(kind="progress", text="", time=1, status=Status(n_waiting=5)))
+progress(Event(kind="progress", text="", time=1, status=Status(n_waiting=5), data={"before": [0, 0]}))
 progress(Event(kind="summary", text="", time=2, status=Status(n_done=5, usage="some")))
 assert "rich" not in sys.modules
 """
@@ -72,9 +72,8 @@ def test_lines_tell_why_jobs_wait_then_the_rate_then_the_usage(progress, capsys)
 
 def test_each_spell_counts_from_its_own_start_and_lines_go_to_a_log_that_takes_them(progress, caplog, capsys):
     caplog.set_level(logging.INFO, "hpcfarm")
-    tell(progress, 0, 500, 0, n_failed=9)
     for time in range(0, 86400, 10):
-        tell(progress, 100 + time, 500 + time // 1800, 50 - time // 1800, n_failed=9)
+        tell(progress, 100 + time, 500 + time // 1800, 50 - time // 1800, before=(500, 9), n_failed=9)
     assert caplog.messages[-1] == "47/50 calls, 2.0/h, ETA 1 h 30 min, 1 worker up"
     assert len(caplog.messages) < 200
     assert capsys.readouterr().err == ""
