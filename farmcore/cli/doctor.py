@@ -23,6 +23,8 @@ from farmcore.config import config_files
 from farmcore.settings import Settings
 from farmcore.units import format_time, parse_seconds
 
+_LEAST_WAIT_S = 60
+"""For the scheduler to answer a submit, however short --wait is."""
 _COLOURS = {"ok": "green", "warn": "yellow", "FAIL": "red"}
 _REMEDIES = {
     "accepted": "Correct what the scheduler names: usually queue, account, walltime or memory. "
@@ -38,7 +40,9 @@ _REMEDIES = {
 
 @click.command()
 @click.option("--import", "modules", multiple=True, metavar="MODULE", help="Import this on the node too.")
-@click.option("--wait", default="15m", show_default=True, help="How long the probe job may take.")
+@click.option(
+    "--wait", default="15m", show_default=True, help="How long the probe job may take, once accepted."
+)
 @setting_flags()
 def command(modules: Sequence[str], wait: str, settings: dict[str, Any]) -> None:
     """Check the set-up with one probe job. The exit status is 1 if a step fails."""
@@ -84,6 +88,7 @@ class _Probe:
         self._farm = farm
         self._wait_s = wait_s
         self._began_at = time.monotonic()
+        self._deadline = self._began_at + max(wait_s, _LEAST_WAIT_S)
         self._steps = list(_REMEDIES)
         self._last_news = ""
         self._cores = 0
@@ -110,7 +115,7 @@ class _Probe:
     def _follow(self, future: Future[Machine]) -> Iterator[Finding]:
         """Until the call is done or the time is up."""
         future.add_done_callback(lambda _: self._news.put(None))
-        while (left_s := self._began_at + self._wait_s - time.monotonic()) > 0:
+        while (left_s := self._deadline - time.monotonic()) > 0:
             try:
                 event = self._news.get(timeout=min(left_s, 60))
             except queue.Empty:
@@ -123,6 +128,7 @@ class _Probe:
         data = event.data
         waited = f"after {format_time(time.monotonic() - self._began_at)}"
         if event.kind == "job_submitted":
+            self._deadline = time.monotonic() + self._wait_s
             yield from self._passed("accepted", f"job {data['id']}")
         elif event.kind == "job_state" and data["state"] == "running":
             yield from self._passed("started", waited)

@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-import time
 
 _SCRIPT = """\
 #!/bin/bash
@@ -69,11 +68,3 @@ class FakeSsh:
         """Break, or freeze, the newest connection from the front end."""
         lines = [line.split() for line in (self.folder / "logins").read_text().splitlines()]
         os.kill(next(int(pid) for host, pid in lines[::-1] if host == "login"), number)
-
-
-def wait_for(condition, timeout_s=60):
-    deadline = time.monotonic() + timeout_s
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"still waiting for {condition}"
-        time.sleep(0.02)
-    return value

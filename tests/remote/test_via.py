@@ -16,7 +16,7 @@ from farmcore.remote import client, connect
 from farmcore.remote.handshake import GATE
 from farmcore.settings import Settings
 from farmcore.wire.messages import Ended, Quit
-from tests.remote.fake_ssh import wait_for
+from tests.support import is_gone, of_kind, record_events, wait_until
 
 OFFLINE = "echo 'ssh: connect to host login port 22: Network is unreachable' >&2; exit 255"
 DENIED = "echo 'me@login: Permission denied (publickey).' >&2; exit 255"
@@ -56,34 +56,28 @@ def lineage(slot_id):
 
 
 def have_ended(processes):
-    def has_ended(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    return lambda: all(map(has_ended, processes))
+    return lambda: all(is_gone(process.pid) for process in processes)
 
 
 def test_results_wait_while_the_link_is_down_and_idle_jobs_end(ssh, settings, tmp_path):
     with Farm(**settings, idle_timeout=0.5) as farm:
-        warned = []
-        farm.subscribe(lambda event: event.kind == "warning" and warned.append(event.text))
+        events = record_events(farm)
         slot, *_, server = family(farm)
         options = farm.options(chunk_size=1)
         futures = [options.submit(held_call(tmp_path), size) for size in (20_000_000, 1, 2)]
-        wait_for((tmp_path / "starts").exists)
+        wait_until((tmp_path / "starts").exists)
         ssh.behave(OFFLINE)
         ssh.signal()
-        wait_for(lambda: warned)
+        wait_until(lambda: of_kind(events, "warning"))
         (tmp_path / "go").touch()
-        wait_for(lambda: not server.children())
+        wait_until(lambda: not server.children())
         assert not futures[0].done()
         ssh.behave("")
         assert [len(future.result(60)) for future in futures] == [20_000_000, 1, 2]
     assert (tmp_path / "starts").read_text() == "..."
-    assert len(warned) == 1 and "Results wait for 12 h" in warned[0]
-    wait_for(have_ended([slot, server]))
+    (warning,) = of_kind(events, "warning")
+    assert "Results wait for 12 h" in warning.text
+    wait_until(have_ended([slot, server]))
 
 
 def test_a_frozen_link_is_replaced(ssh, settings, monkeypatch):
@@ -93,7 +87,7 @@ def test_a_frozen_link_is_replaced(ssh, settings, monkeypatch):
         future = farm.submit(os.getpid)
         with monkeypatch.context() as patch:
             patch.setattr(client, "SILENCE_S", 0.5)
-            wait_for(lambda: len(ssh.logins()) > 1)
+            wait_until(lambda: len(ssh.logins()) > 1)
         assert future.result(60) == before
 
 
@@ -108,7 +102,7 @@ def test_an_alias_that_leads_to_another_host_still_finds_the_master(ssh, setting
         assert farm.submit(os.getpid).result(60) == before
         processes = family(farm)
     assert ssh.logins() == ["login", "login", "login1"] + ["login", "login"] * (not can_hop)
-    wait_for(have_ended(processes))
+    wait_until(have_ended(processes))
 
 
 def test_a_refused_login_is_not_repeated_and_the_master_ends_at_its_limit(ssh, settings, tmp_path):
@@ -119,19 +113,18 @@ def test_a_refused_login_is_not_repeated_and_the_master_ends_at_its_limit(ssh, s
         ssh.signal()
         with pytest.raises(FarmError, match=r"(?s)Lost the master.*Permission denied.*hpcfarm cancel \d"):
             future.result(60)
-    wait_for(have_ended(processes))
+    wait_until(have_ended(processes))
     assert ssh.logins() == ["login", "login"]
 
 
 def test_after_a_refused_login_the_run_goes_on_through_one_made_by_hand(ssh, settings):
     with Farm(**settings) as farm:
-        warned = []
-        farm.subscribe(lambda event: event.kind == "warning" and warned.append(event.text))
+        events = record_events(farm)
         before = farm.submit(os.getpid).result(60)
         (ssh.folder / "shared").write_text("255")
         ssh.behave(DENIED)
         ssh.signal()
-        assert "log in by hand" in wait_for(lambda: warned)[0]
+        assert "log in by hand" in wait_until(lambda: of_kind(events, "warning"))[0].text
         ssh.behave("")
         (ssh.folder / "shared").write_text("0")
         assert farm.submit(os.getpid).result(60) == before
@@ -145,7 +138,7 @@ def test_a_killed_master_is_an_error(ssh, settings, tmp_path):
         processes[-1].kill()
         with pytest.raises(FarmError, match=r"Lost the master on login\. It was killed"):
             future.result(60)
-    wait_for(have_ended(processes))
+    wait_until(have_ended(processes))
 
 
 @pytest.mark.parametrize("how", ["Ctrl-C", "SIGKILL"])
@@ -164,7 +157,7 @@ def test_a_front_end_that_is_stopped_leaves_nothing(settings, how):
             os.killpg(front.pid, signal.SIGINT)
         else:
             front.kill()
-    wait_for(have_ended(processes))
+    wait_until(have_ended(processes))
 
 
 def test_mistakes_on_the_login_node_come_before_any_job(ssh, settings):
@@ -189,7 +182,7 @@ def test_cancel_on_the_login_node_ends_a_master_whose_front_end_is_away(ssh, set
         ssh.behave(OFFLINE)
         ssh.signal()
         cancel_run(Path(farm.status().folder))
-        wait_for(have_ended(processes))
+        wait_until(have_ended(processes))
         ssh.behave("unset FAKE_HOST")
         with pytest.raises(FarmError, match="cancelled there"):
             future.result(60)
@@ -220,7 +213,7 @@ def test_leaving_does_not_wait_for_a_slow_login(ssh, settings):
     ssh.behave("read -d '' script; read never")
     delivered = []
     link = connect(Settings(**settings), lambda message, payload: delivered.append(message))
-    wait_for(ssh.logins)
+    wait_until(ssh.logins)
     link.send(Quit())
     link.join()
     assert delivered == [Ended()]
@@ -250,9 +243,8 @@ def test_through_real_sshd_to_real_slurm_within_the_sites_limits(tmp_path):
     def ssh_clients():
         return [child for child in psutil.Process().children() if child.name() == "ssh"]
 
-    events = []
     with Farm(**settings, max_jobs=9) as farm:
-        farm.subscribe(events.append)
+        events = record_events(farm)
         options = farm.options(common={"table": table})
         jobs = set()
         while len(jobs) < 2:
@@ -263,7 +255,7 @@ def test_through_real_sshd_to_real_slurm_within_the_sites_limits(tmp_path):
         first = next(results)
         link.kill()
         assert bytes(value for value, _ in [first, *results]) == table[:40]
-    assert sum(event.kind == "job_submitted" for event in events) == 2
+    assert len(of_kind(events, "job_submitted")) == 2
     assert any("max_jobs=9 is changed to 2" in event.text for event in events)
     assert not ssh_clients()
     (folder,) = (tmp_path / "runs").glob("*/logs/..")
