@@ -15,7 +15,7 @@ import shlex
 import time
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,7 +32,7 @@ from tenacity import (
 from farmcore.errors import SubmitError
 from farmcore.runs.folder import RunFolder
 from farmcore.schedulers.base import JobRequest, JobStatus, Unavailable
-from farmcore.schedulers.commands import Outcome, run_command
+from farmcore.schedulers.commands import Outcome
 from farmcore.schedulers.directives import NEVER, DirectiveScheduler
 from farmcore.schedulers.files import (
     describe_log,
@@ -126,18 +126,6 @@ class BatchScheduler(DirectiveScheduler):
     def history(self, wholes: Sequence[str]) -> dict[str, JobStatus]:
         """How the jobs of these arrays ended, as far as the accounting knows."""
         return {}
-
-    def run(
-        self,
-        argv: Sequence[str],
-        *,
-        stdin: str = "",
-        env: Mapping[str, str] | None = None,
-        cwd: Path | None = None,
-        timeout_s: float | None = None,
-    ) -> Outcome:
-        """Run one of the scheduler's commands. Raises `Unavailable` if it hangs."""
-        return run_command(argv, stdin=stdin, env=env or self.environment(), cwd=cwd, timeout_s=timeout_s)
 
     def submit(self, request: JobRequest) -> list[str]:
         write_ticket(self.folder, request)

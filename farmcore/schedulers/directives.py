@@ -1,12 +1,14 @@
-"""The script of a scheduler that reads directives from comments, and how the user's directives enter it."""
+"""What a scheduler that reads directives from a script is handed: the script, and an environment."""
 
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
 
 from farmcore.resources import Shape
 from farmcore.runs.folder import RunFolder
 from farmcore.schedulers.base import JobRequest, Scheduler
+from farmcore.schedulers.commands import Outcome, run_command
 from farmcore.schedulers.environment import job_environment
 from farmcore.schedulers.files import ticket_path
 from farmcore.schedulers.scripts import quote, quoted_exports, render_script
@@ -57,6 +59,18 @@ class DirectiveScheduler(Scheduler):
         variables = job_environment()
         variables.pop("CUDA_VISIBLE_DEVICES", None)  # this machine's GPUs are not the node's
         return variables
+
+    def run(
+        self,
+        argv: Sequence[str],
+        *,
+        stdin: str = "",
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+        timeout_s: float | None = None,
+    ) -> Outcome:
+        """Run one of the scheduler's commands. Raises `Unavailable` if it hangs."""
+        return run_command(argv, stdin=stdin, env=env or self.environment(), cwd=cwd, timeout_s=timeout_s)
 
     def variables(self, request: JobRequest) -> dict[str, object]:
         """More variables for the template."""

@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from farmcore import Farm, Settings
 from farmcore.resources import Shape
 from farmcore.runs.folder import RunFolder
 from farmcore.schedulers import JobRequest, Unavailable, create_scheduler
+from tests.support import record_events, wait_until
 
 FAKES = Path(__file__).with_name("fakes")
 QUEUEING = ("slurm", "sge", "htcondor", "lsf", "pbs", "torque")
@@ -40,20 +40,12 @@ def on(*names):
     )
 
 
-def wait_for(condition, timeout_s=90):
-    deadline = time.monotonic() + timeout_s
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.1)
-    return result
-
-
 def wait_for_state(scheduler, ids, state):
     def reached():
         found = scheduler.status(ids)
         return [getattr(found.get(job_id), "state", None) for job_id in ids] == [state] * len(ids) and found
 
-    return list(wait_for(reached).values())
+    return list(wait_until(reached).values())
 
 
 def request(scheduler, count=1, first_job=1, least=None, **more):
@@ -89,15 +81,14 @@ class Site:
 
     def farm(self, **settings):
         """A farm, and the list that its events go to."""
-        farm, events = Farm(**self.settings | settings), []
-        farm.subscribe(events.append)
-        return farm, events
+        farm = Farm(**self.settings | settings)
+        return farm, record_events(farm)
 
     def check_clean(self, farm):
         """After a farm has shut down."""
         folder = Path(farm.status().folder)
         assert not (folder / "ticket").exists()
-        wait_for(lambda: self.left_over(folder) == [], 30)
+        wait_until(lambda: self.left_over(folder) == [], 30)
 
     def left_over(self, folder):
         """The live jobs of a run, as another process would find them."""

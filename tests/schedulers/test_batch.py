@@ -8,7 +8,8 @@ import pytest
 
 from farmcore import SubmitError
 from farmcore.schedulers import Unavailable, commands
-from tests.schedulers.sites import on, request, wait_for, wait_for_state
+from tests.schedulers.sites import on, request, wait_for_state
+from tests.support import wait_until
 
 TIMED_OUT = "sbatch: error: Batch job submission failed: Socket timed out on send/recv operation"
 
@@ -178,7 +179,7 @@ def test_a_forgotten_job_is_gone_while_the_others_are_still_listed(site):
     ids = [scheduler.submit(request(scheduler, first_job=n, command=("sleep", "200")))[0] for n in (1, 2)]
     wait_for_state(scheduler, ids, "running")
     scheduler.cancel(ids[:1])
-    wait_for(lambda: [status.state for status in scheduler.status(ids).values()] == ["ended", "running"])
+    wait_until(lambda: [status.state for status in scheduler.status(ids).values()] == ["ended", "running"])
     scheduler.cancel(ids)
 
 

@@ -12,7 +12,8 @@ from farmcore import SubmitError
 from farmcore.resources import Shape
 from farmcore.schedulers import Unavailable
 from farmcore.wire.ticket import Ticket
-from tests.schedulers.sites import EVERY, QUEUEING, on, request, wait_for, wait_for_state
+from tests.schedulers.sites import EVERY, QUEUEING, on, request, wait_for_state
+from tests.support import wait_until
 
 TICKET = Ticket(addresses=("127.0.0.1",), port=1, secret=b"s" * 32, lost_after_s=5)
 
@@ -42,7 +43,7 @@ def test_jobs_run_end_and_are_cancelled_also_by_another_process(site):
     assert failed.exit_code in ((3, None) if site.name in ("script", "sge") else (3,))
     wait_for_state(scheduler, ids[1:], "running")
     for number, job_id in enumerate(ids, 1):
-        wait_for(lambda: f"I am job {number}" in scheduler.log_tail(job_id))  # noqa: B023
+        wait_until(lambda: f"I am job {number}" in scheduler.log_tail(job_id))  # noqa: B023
 
     scheduler.cancel(ids[:2])
     wait_for_state(scheduler, ids[:2], "ended")
@@ -50,12 +51,12 @@ def test_jobs_run_end_and_are_cancelled_also_by_another_process(site):
 
     other = site.scheduler(scheduler.folder)
     assert site.scheduler().find_jobs() == []
-    wait_for(lambda: other.find_jobs() == ids[2:])
+    wait_until(lambda: other.find_jobs() == ids[2:])
     other.cancel(ids[2:])
     wait_for_state(scheduler, ids, "ended")
     scheduler.cancel(ids)
     scheduler.close()
-    wait_for(lambda: other.find_jobs() == [])
+    wait_until(lambda: other.find_jobs() == [])
     assert not any(
         b"c3Nzc3Nz" in path.read_bytes() for path in scheduler.folder.path.rglob("*") if path.is_file()
     )
@@ -67,17 +68,17 @@ def test_waiting_and_held_jobs_say_why(site):
     waiting, held = site.scheduler(directives=directive), site.scheduler(directives=HOLD[site.name])
     waiting_ids, held_ids = (one.submit(request(one, 2, ticket=TICKET)) for one in (waiting, held))
 
-    wait_for(lambda: all(reason in s.reason for s in wait_for_state(waiting, waiting_ids, "pending")))
+    wait_until(lambda: all(reason in s.reason for s in wait_for_state(waiting, waiting_ids, "pending")))
     assert "not visible yet" in waiting.log_tail(waiting_ids[0])
     for status in wait_for_state(held, held_ids, "ended"):
         assert status.cause == "unstartable"
         assert status.reason
 
     waiting.cancel(waiting_ids[:1])
-    wait_for(lambda: waiting.find_jobs() == waiting_ids[1:])
+    wait_until(lambda: waiting.find_jobs() == waiting_ids[1:])
     waiting.cancel(waiting_ids[1:])
     held.cancel(held_ids)
-    wait_for(lambda: waiting.find_jobs() == held.find_jobs() == [])
+    wait_until(lambda: waiting.find_jobs() == held.find_jobs() == [])
 
 
 @on(*QUEUEING)
@@ -131,7 +132,9 @@ def test_a_job_that_runs_out_of_time_says_so(site):
     ids = scheduler.submit(request(scheduler, command=("sleep", "200")))
     wait_for_state(scheduler, ids, "ended")
     # A new look, since Grid Engine's accounting may come later than the job's end.
-    wait_for(lambda: [s.cause for s in site.scheduler(scheduler.folder).status(ids).values()] == ["walltime"])
+    wait_until(
+        lambda: [s.cause for s in site.scheduler(scheduler.folder).status(ids).values()] == ["walltime"]
+    )
 
 
 @on("slurm", "htcondor")
@@ -161,6 +164,6 @@ def test_a_command_runs_as_a_job_with_its_words_intact_and_outlives_close(site):
     script = 'printf "%s\\0" "$@" >words.new; mv words.new words; exec sleep 200'
     ids = scheduler.submit(request(scheduler, command=("sh", "-c", script, "sh", *words)))
     scheduler.close()
-    wait_for((site.path / "words").exists)
+    wait_until((site.path / "words").exists)
     assert (site.path / "words").read_text().split("\0")[:-1] == words
     assert site.left_over(scheduler.folder.path) == ids

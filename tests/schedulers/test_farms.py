@@ -11,7 +11,8 @@ import pytest
 
 from farmcore import Resources, StartupError, SubmitError
 from tests.schedulers import calls
-from tests.schedulers.sites import EVERY, on, wait_for
+from tests.schedulers.sites import EVERY, on
+from tests.support import wait_until
 
 AWKWARD = """a b'c"d $HOME $(touch pwned) 100%j,x:y;\\z"""
 
@@ -98,7 +99,7 @@ def test_the_work_goes_on_under_a_job_limit_and_a_hung_status_command(site):
         try:
             meet = partial(calls.meet, folder=str(open_folder(site.path / "met")), n_calls=3)
             assert len({one["pid"] for one in farm.map(meet, range(10), timeout=120)}) == 3
-            wait_for((site.path / "asked").exists)
+            wait_until((site.path / "asked").exists)
             assert farm.submit(calls.square, 3).result(30) == 9
         finally:
             (site.path / "released").touch()
@@ -130,7 +131,7 @@ def test_a_job_that_only_waits_is_no_failure_and_shows_why(site):
     farm, events = site.farm(directives="-b 2099:1:1:0:0", start_timeout=0.1)
     with farm:
         future = farm.submit(calls.square, 3)
-        wait_for(lambda: "start time" in str(farm.status()))
+        wait_until(lambda: "start time" in str(farm.status()))
         assert not future.done()
         farm.cancel()
     site.check_clean(farm)
@@ -142,7 +143,7 @@ def test_a_worker_started_by_hand_joins_by_the_command_that_the_farm_shows(site)
     farm, _ = site.farm()
     with farm:
         future = farm.options(needs=Resources(memory="10MB")).submit(calls.square, 3)
-        [reason] = wait_for(lambda: [text for text in farm.status().reasons if "farmcore.worker" in text])
+        [reason] = wait_until(lambda: [text for text in farm.status().reasons if "farmcore.worker" in text])
         worker = subprocess.Popen(shlex.split(reason.partition("start workers with: ")[2]))
         assert future.result(120) == 9
     assert worker.wait(60) == 0
@@ -155,10 +156,10 @@ def test_the_ranks_are_launched_again_when_one_is_killed(site):
     with farm:
         meet = partial(calls.meet, folder=str(open_folder(site.path / "met")), n_calls=3)
         futures = [farm.submit(meet, name) for name in "ab"]
-        wait_for(lambda: len(list((site.path / "met").iterdir())) == 2)
+        wait_until(lambda: len(list((site.path / "met").iterdir())) == 2)
         [launcher] = site.left_over(farm.status().folder)
         psutil.Process(int(launcher)).children()[0].kill()
-        wait_for(lambda: site.left_over(farm.status().folder) not in ([launcher], []))
+        wait_until(lambda: site.left_over(farm.status().folder) not in ([launcher], []))
         (site.path / "met/go").touch()
         assert [future.result(120)["cores"] for future in futures] == [1, 1]
     site.check_clean(farm)
@@ -181,5 +182,5 @@ with Farm(scheduler="mpi", run_dir="runs") as farm:
     (site.path / "main.py").write_text(program)
     command = f"PYTHONPATH={Path(__file__).parents[2]} {site.python} main.py"
     subprocess.run(["sbatch", "-n2", "-t3", "-o", "out", "--wrap", f"{command}; touch done"], check=True)
-    wait_for((site.path / "done").exists, 200)
+    wait_until((site.path / "done").exists, 200)
     assert "ranks ['0', '1'] [1, 1]" in (site.path / "out").read_text()

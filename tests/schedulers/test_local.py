@@ -3,7 +3,8 @@ import pytest
 
 from farmcore import SubmitError
 from farmcore.worker.grant import usable
-from tests.schedulers.sites import on, request, wait_for
+from tests.schedulers.sites import on, request
+from tests.support import is_gone, wait_until
 
 pytestmark = on("local")
 
@@ -19,7 +20,7 @@ def test_the_machine_is_divided_over_the_jobs_and_no_gpu_is_shared(site, monkeyp
     def start(count, first_job):
         command = ("sh", "-c", "echo $FARMCORE_GPUS; exec sleep 200")
         ids = scheduler.submit(request(scheduler, count, first_job, command=command))
-        wait_for(lambda: all("ends:" in scheduler.log_tail(job_id) for job_id in ids))
+        wait_until(lambda: all("ends:" in scheduler.log_tail(job_id) for job_id in ids))
         return {scheduler.log_tail(job_id).split()[-1]: job_id for job_id in ids}
 
     jobs = start(3, first_job=1)
@@ -34,11 +35,11 @@ def test_a_job_that_ignores_term_is_killed_with_its_children_and_reaped(site):
     scheduler = site.scheduler()
     scheduler.grace_s = 0.3
     [job_id] = scheduler.submit(request(scheduler, command=("sh", "-c", "trap '' TERM; sleep 200; true")))
-    [child] = wait_for(psutil.Process(int(job_id)).children)
+    [child] = wait_until(psutil.Process(int(job_id)).children)
     scheduler.cancel([job_id])
-    wait_for(lambda: scheduler.status([job_id])[job_id].exit_code == 137)
+    wait_until(lambda: scheduler.status([job_id])[job_id].exit_code == 137)
     assert not psutil.pid_exists(int(job_id))
-    wait_for(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+    wait_until(lambda: is_gone(child.pid))
 
 
 @pytest.mark.parametrize("setting", ["python", "workdir"])

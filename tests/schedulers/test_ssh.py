@@ -13,7 +13,8 @@ from farmcore.resources import Shape
 from farmcore.schedulers import Unavailable
 from farmcore.schedulers.hosts import parse_hosts
 from tests.schedulers import calls
-from tests.schedulers.sites import on, request, wait_for, wait_for_state
+from tests.schedulers.sites import on, request, wait_for_state
+from tests.support import is_gone, wait_until
 
 SLEEP = ("sleep", "200")
 
@@ -92,10 +93,10 @@ def test_a_dropped_connection_costs_no_work_and_leaves_no_job(site):
     farm, events = site.farm(hosts="alpha", cores=1)
     with farm:
         future = farm.options(retries=0).submit(partial(calls.meet, folder=str(met), n_calls=2), "call")
-        wait_for((met / "call").exists)
+        wait_until((met / "call").exists)
         [client] = [child for child in psutil.Process().children() if child.name() == "ssh"]
         client.kill()
-        wait_for(lambda: not client.is_running())  # it is reaped when the master next asks after the job
+        wait_until(lambda: not client.is_running())  # it is reaped when the master next asks after the job
         (met / "go").touch()
         pid = future.result(60)["pid"]
         farm.submit(print, "x" * 500_000).result(60)
@@ -110,13 +111,13 @@ def test_a_job_without_a_connection_is_cancelled_through_a_new_one(site):
     [job_id] = scheduler.submit(
         request(scheduler, command=("sh", "-c", "trap '' TERM; echo pid $$; sleep 200"))
     )
-    wait_for(lambda: "pid" in scheduler.log_tail(job_id))
-    process = psutil.Process(int(scheduler.log_tail(job_id).split()[-1]))
+    wait_until(lambda: "pid" in scheduler.log_tail(job_id))
+    pid = int(scheduler.log_tail(job_id).split()[-1])
     scheduler.children[job_id].process.kill()
-    wait_for(scheduler.children[job_id].has_ended)
+    wait_until(scheduler.children[job_id].has_ended)
     wait_for_state(scheduler, [job_id], "running")
     scheduler.cancel([job_id])
-    wait_for(lambda: not process.is_running())
+    wait_until(lambda: is_gone(pid))
 
 
 @on("ssh")
@@ -154,7 +155,7 @@ def test_on_hosts_calls_once_on_each_host_whatever_its_load(site):
         met = site.path / "met"
         met.mkdir()
         busy = [farm.submit(calls.meet, name, str(met), 3) for name in "ab"]
-        wait_for(lambda: len(list(met.iterdir())) == 2, 45)
+        wait_until(lambda: len(list(met.iterdir())) == 2, 45)
         assert farm.on_hosts(calls.square, 2) == {"alpha": 4, "beta": 4}
         (met / "go").touch()
         assert len({future.result(60)["pid"] for future in busy}) == 2
@@ -166,10 +167,10 @@ def test_a_host_that_dies_does_not_block_the_pool(site):
     scheduler = site.scheduler()
     scheduler.warn = (warnings := []).append
     [job_id] = scheduler.submit(request(scheduler, command=SLEEP))
-    wait_for(lambda: "has started" in scheduler.log_tail(job_id))
+    wait_until(lambda: "has started" in scheduler.log_tail(job_id))
     site.command("ssh", '[[ $* == *alpha* ]] && { echo No route to host >&2; exit 255; }; exec $real "$@"')
     scheduler.children[job_id].process.kill()
-    wait_for(scheduler.children[job_id].has_ended)
+    wait_until(scheduler.children[job_id].has_ended)
     assert scheduler.status([job_id]) == {}
     scheduler.cancel([job_id])
     assert "by hand" in warnings[0]
