@@ -176,3 +176,6 @@ def test_a_host_that_dies_does_not_block_the_pool(site):
     assert "by hand" in warnings[0]
     assert scheduler.submit(request(scheduler, 2, first_job=2, command=SLEEP)) == ["beta/2"]
     (site.path / "bin/ssh").unlink()
+    later = site.scheduler(scheduler.folder)
+    later.cancel(later.find_jobs())
+    wait_until(lambda: later.find_jobs() == [])
