@@ -67,7 +67,7 @@ def common(tool):
     data, times, grown = numpy.ones(25_000_000), [], []
     before = memory()
     for _ in range(5):
-        data += 1
+        numpy.add(data, 1, out=data)
 
         def is_right(results):
             return len({pid for pid, _ in results}) == 8 and {total for _, total in results} == {

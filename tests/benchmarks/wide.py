@@ -9,6 +9,7 @@ import sys
 import tempfile
 import warnings
 from dataclasses import dataclass
+from functools import partial
 
 import numpy
 import pandas
@@ -62,7 +63,7 @@ def cases(farm, folder):
         return doubling(lambda xs: [future.result() for future in [options.submit(fn, x) for x in xs]])
 
     def rows(make):
-        return lambda n: (lambda rows=make(n): farm.run(add, rows=rows), lambda r: sum(r) == n * (n - 1))
+        return lambda n: (partial(farm.run, add, rows=make(n)), lambda r: sum(r) == n * (n - 1))
 
     def shells(options):
         return lambda n: (lambda: [f.result().ok for f in [options.shell("exit 0") for _ in range(n)]], all)

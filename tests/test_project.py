@@ -1,0 +1,76 @@
+"""What holds for the distribution as a whole."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import farmcore
+from tests.support import run_script
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks_of(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("block", blocks_of("README.md") + blocks_of("docs/python.md"), ids=lambda block: "")
+def test_the_examples_of_the_readme_and_the_python_page_run(tmp_path, block):
+    run_script(tmp_path, block, env=os.environ | {"HPCFARM_SCHEDULER": "local"})
+
+
+@pytest.mark.parametrize("scheduler", ["local", pytest.param("slurm", marks=pytest.mark.testbed("slurm"))])
+def test_the_python_example_gives_the_same_figures_anywhere(tmp_path, scheduler):
+    script = (ROOT / "examples" / "python_integral.py").read_text()
+    outputs = [
+        run_script(tmp_path, script, env=os.environ | {"HPCFARM_SCHEDULER": s}) for s in (scheduler, "serial")
+    ]
+    assert "agree with the formula" in outputs[0]
+    assert re.findall(r".*dimensions:.*", outputs[0]) == re.findall(r".*dimensions:.*", outputs[1])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+            ]
+
+
+def test_every_public_name_exists():
+    assert all(getattr(farmcore, name) is not None for name in farmcore.__all__)
+
+
+@pytest.mark.parametrize(
+    ("engine", "statement"),
+    [
+        ("prefect", "from prefect_hpcfarm import HPCTaskRunner"),
+        ("airflow", "from airflow_provider_hpcfarm import HPCMapOperator"),
+        ("snakemake", "from snakemake_executor_plugin_hpcfarm import Executor"),
+    ],
+)
+def test_an_adapter_without_its_engine_names_the_extra(engine, statement):
+    hidden = [engine, "snakemake_interface_executor_plugins"]
+    code = f"import sys; sys.modules.update(dict.fromkeys({hidden})); {statement}"
+    assert (
+        f"[{engine}]" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    )
+
+
+def test_a_slot_and_a_supervisor_import_nothing_heavy(tmp_path):
+    script = """
+        import sys, farmcore.worker.slot
+        assert not {"zmq", "psutil", "cryptography"} & sys.modules.keys()
+        import farmcore.worker.__main__
+        assert not {"numpy", "rich", "jinja2", "click", "farmcore.master"} & sys.modules.keys()
+    """
+    run_script(tmp_path, script)
