@@ -1,16 +1,15 @@
 """Which of the user's code needs Airflow, judged by its source."""
 
 import ast
-import functools
 import inspect
 import sys
-import sysconfig
 from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from importlib.util import resolve_name
 from pathlib import Path
-from types import FunctionType
+from types import FunctionType, ModuleType
 
+_STANDARD_LIBRARY = f"{Path(ast.__file__).parent}/"
 _CATCH_IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError", "Exception"}
 
 
@@ -18,18 +17,19 @@ def is_airflow(module: str) -> bool:
     return module.partition(".")[0] in ("airflow", "airflow_provider_hpcfarm")
 
 
-@functools.cache
 def _is_own_file(file: str) -> bool:
-    path = Path(file)
-    is_installed = {"site-packages", "dist-packages"}.intersection(path.parts)
-    return path.suffix == ".py" and not is_installed and not path.is_relative_to(sysconfig.get_path("stdlib"))
+    is_installed = (
+        "/site-packages/" in file or "/dist-packages/" in file or file.startswith(_STANDARD_LIBRARY)
+    )
+    return file.endswith(".py") and not is_installed
 
 
 def is_own(module: str) -> bool:
     """Whether this loaded module is the user's, and so is shipped and not installed on the nodes."""
-    file = inspect.getattr_static(sys.modules.get(module), "__file__", None)
-    is_ours = is_airflow(module) or module.partition(".")[0] == "farmcore"
-    return isinstance(file, str) and not is_ours and _is_own_file(file)
+    loaded = sys.modules.get(module)
+    if type(loaded) is not ModuleType or is_airflow(module) or module.partition(".")[0] == "farmcore":
+        return False
+    return _is_own_file(vars(loaded).get("__file__") or "")
 
 
 def _own_file(module: str) -> str | None:

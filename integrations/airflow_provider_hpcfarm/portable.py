@@ -113,13 +113,14 @@ class _Inspector(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _function_parts(self, fn: FunctionType) -> Iterator[tuple[str, object]]:
         name = fn.__qualname__
-        for module in imports.imports_inside(fn):
+        steps = list(_instructions(fn.__code__))
+        has_imports = any(step.opname == "IMPORT_NAME" for step in steps)
+        for module in imports.imports_inside(fn) if has_imports else ():
             if way := imports.way_to_airflow(module):
                 raise NeedsAirflow(
                     f"{name} imports {', which imports '.join(way)}, and the cluster's nodes run without "
                     "Airflow. Move the import to the top of the file, and use only plain functions from it."
                 )
-        steps = list(_instructions(fn.__code__))
         attributes = {step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}
         for used in sorted({step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}):
             value = fn.__globals__.get(used)

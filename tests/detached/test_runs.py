@@ -104,6 +104,19 @@ def test_a_killed_master_is_reported_and_its_work_resumes(bench, number):
     assert ledger(bench.folder) == [0, 1, 2, 3, 3, 4, 5]
 
 
+def test_a_master_on_another_host_is_judged_by_its_heartbeat(bench):
+    run = bench.hold()
+    (launch,) = bench.runs.glob("detached/steps/*/*/launch.json")
+    launch.write_text(json.dumps(json.loads(launch.read_text()) | {"host": "login2"}))
+    assert run.status().state == "running"
+    masters(bench.runs)[0].kill()
+    wait_for(lambda: not masters(bench.runs), "the master to end")
+    for silence_s, state, words in ((60, "running", "No word"), (400, "lost", "on login2")):
+        os.utime(launch.with_name("report.json"), (time.time() - silence_s,) * 2)
+        assert (status := run.status()).state == state
+        assert words in status.message
+
+
 def test_other_work_under_the_same_name_never_gets_the_old_results(bench):
     old = bench.hold()
     with pytest.raises(CheckpointError, match="What differs: inputs"):
@@ -248,4 +261,12 @@ def test_a_waiting_master_job_says_why_and_can_be_cancelled(remote):
         remote.start(master_job=Resources(queue="nowhere"))
     run = remote.start(master_job=Resources(directives="--begin=now+1hour"))
     wait_for(lambda: "pending (BeginTime" in run.status().message, "the reason")
+    assert run.cancel().state == "cancelled"
+
+
+@pytest.mark.testbed("slurm")
+def test_the_log_says_why_the_workers_wait(bench):
+    bench.settings |= {"scheduler": "slurm", "directives": "--begin=now+1hour"}
+    run = bench.start()
+    assert any("BeginTime" in status.log for status in run.watch(0.5))
     assert run.cancel().state == "cancelled"
