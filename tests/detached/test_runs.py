@@ -158,6 +158,38 @@ def test_one_run_feeds_another_which_is_reduced(bench):
     assert not (bench.runs / "detached" / "steps").exists()
 
 
+def test_own_modules_reach_the_workers_through_a_master_that_cannot_see_them(bench):
+    files = {
+        "early.py": "FACTOR = 1\ndef scale(x):\n    from kit.late import negate\n    return negate(x) * FACTOR\n",
+        "kit/__init__.py": "",
+        "kit/late.py": "from . import sign\ndef negate(x): return sign.MINUS * x\n",
+        "kit/sign.py": "MINUS = -1\n",
+    }
+    (code := bench.folder / "code").joinpath("kit").mkdir(parents=True)
+    for name, text in files.items():
+        (code / name).write_text(text)
+    script = f"""if True:
+        import shutil, sys
+        sys.path.insert(0, {str(code)!r})
+        import early, farmcore.detached.launch as launch
+        from farmcore import DetachedRun
+        early.FACTOR, start = 7, launch.start
+        launch.start = lambda *arguments: (shutil.rmtree({str(code)!r}), start(*arguments))
+        DetachedRun("steps", scheduler="local", run_dir={str(bench.runs)!r}).start(early.scale, [1, 2])
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert bench.finish(bench.run()) == [-7, -14]
+
+
+def test_the_options_of_run_apply(bench):
+    run = bench.run()
+    rows = ({"by": by} for by in (2, 3))
+    run.start(lambda x, by: x * by, [1, 1], rows=rows, names="ab", until=lambda x: x > 10, dtype="int16")
+    run.wait()
+    results = run.fetch()
+    assert (results.as_dict(), results.values.dtype) == ({"a": 16, "b": 27}, "int16")
+
+
 def test_a_failing_reduce_loses_no_result(bench):
     run = bench.start(range(3), reduce=lambda results: 1 / 0)
     assert "ZeroDivisionError" in run.wait().message
