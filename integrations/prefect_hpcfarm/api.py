@@ -60,7 +60,9 @@ class Api:
         self.client.__exit__(None, None, None)
 
     def answer(self, request: Request | Listen) -> Response | list[str]:
-        return self._context.copy().run(self._listen if isinstance(request, Listen) else self._relay, request)  # type: ignore[arg-type]
+        if isinstance(request, Listen):
+            return self._context.copy().run(self._listen, request)
+        return self._context.copy().run(self._relay, request)
 
     def post_logs(self, logs: list[bytes]) -> None:
         self._post("/logs/", logs)

@@ -71,6 +71,7 @@ class Batch:
     needs: Resources | None
     markers: tuple[str, ...]
     shared: Inputs | None = None
+    """Set for a map."""
     flow: FlowRunContext | None = field(default_factory=FlowRunContext.get)
     context: Context = field(default_factory=copy_context)
     options: Options | None = None
@@ -78,8 +79,8 @@ class Batch:
 
     @cached_property
     def function(self) -> Callable[..., Outcome]:
-        """The farm sends it once to each worker, and again when the task or one of its globals changes."""
-        return partial(run_task, self.task)
+        """A map's task is common data. A lone one is in the function, which the farm checks for changes."""
+        return run_task if self.shared else partial(run_task, task=self.task)
 
     @property
     def assets(self) -> dict[UUID, set[Asset]]:
@@ -89,9 +90,10 @@ class Batch:
     def flow_run(self) -> FlowRun | None:
         return self.flow.flow_run if self.flow else None
 
-    def common(self) -> Common:
-        shared = self.shared and self.shared.seal(self.assets)
-        return Common(uuid4().hex, self.scope, shared, self.markers)
+    def common(self) -> dict[str, object]:
+        shared = self.shared.seal(self.assets) if self.shared else None
+        common = Common(uuid4().hex, self.scope, shared, self.markers)
+        return {"common": common, "task": self.task} if self.shared else {"common": common}
 
     def log(self, run: UUID, name: str, level: int, message: str) -> None:
         """Write in the log of a task run."""

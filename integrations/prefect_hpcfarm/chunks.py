@@ -10,9 +10,9 @@ from uuid import UUID
 
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas import State
 from prefect.exceptions import MappingLengthMismatch, MappingMissingIterable
 from prefect.futures import PrefectFuture, PrefectFutureList
-from prefect.states import State
 from prefect.utilities.annotations import allow_failure, opaque, quote, unmapped
 from prefect.utilities.callables import (
     collapse_variadic_parameters,
@@ -97,7 +97,7 @@ def map_in_chunks(
     columns, shared, length = _split(resolve_inputs_sync(parameters, max_depth=0))
     given = collapse_variadic_parameters(task.fn, columns | shared)
     shared |= get_parameter_defaults(task.fn, provided=given)
-    rows = []
+    rows: list[dict[str, Any]] = []
     for start in range(0, length, size):
         part = slice(start, min(start + size, length))
         cut = {name: _cut(column, part) for name, column in columns.items()}
@@ -106,7 +106,8 @@ def map_in_chunks(
     if wait_for:
         rows = [row | {"wait_for": wait_for} for row in rows]
     chunks = zip(dispatcher.submit(chunk_task, rows, {"columns": edges}), rows, strict=True)
-    return ItemFutures(ItemFuture(c, i) for c, row in chunks for i in range(row["stop"] - row["start"]))
+    items = (ItemFuture(chunk, i) for chunk, row in chunks for i in range(row["stop"] - row["start"]))
+    return ItemFutures(items)  # type: ignore[abstract]
 
 
 def _split(parameters: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any], int]:
@@ -128,17 +129,16 @@ def _split(parameters: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any], 
 
 
 def _cut(column: Any, part: slice) -> Any:
-    if isinstance(column, opaque):
-        return [opaque(item) for item in column.unwrap()[part]]
-    if isinstance(column, allow_failure | quote):
-        return column.rewrap(column.unwrap()[part])
+    if isinstance(column, allow_failure | opaque | quote):
+        whole: Any = column.unwrap()
+        return list(map(opaque, whole[part])) if isinstance(column, opaque) else column.rewrap(whole[part])
     items = column[part]
     kinds = set(map(type, items))
     return quote(items) if kinds <= _ATOMS else _Upstream(items) if kinds == {ItemFuture} else items
 
 
 def _chunks(items: Sequence[Any]) -> PrefectFutureList[Any]:
-    return PrefectFutureList(chunk for chunk, _ in groupby(items, attrgetter("chunk")))
+    return PrefectFutureList(chunk for chunk, _ in groupby(items, attrgetter("chunk")))  # type: ignore[abstract]
 
 
 def _results(items: Sequence[Any]) -> Iterator[Any]:

@@ -8,9 +8,9 @@ from typing import Any
 import httpx
 from cachetools import LRUCache
 from prefect import Task
+from prefect.client.schemas import State
 from prefect.context import FlowRunContext, SettingsContext, TaskRunContext
 from prefect.exceptions import Pause
-from prefect.states import State
 
 from farmcore import Options
 from prefect_hpcfarm import scope, storage, summary
@@ -44,8 +44,11 @@ class Dispatcher:
     ) -> list[HPCFuture[Any]]:
         """Start a task run for each row of parameters. What all rows share is pickled and sent once."""
         batch = self._batch(task)
-        shared = _shared(rows)
-        if shared:
+        shared = {}
+        if len(rows) > 1:
+            shared = {
+                name: value for name, value in rows[0].items() if all(row[name] is value for row in rows)
+            }
             batch = replace(batch, shared=Inputs(task, shared, edges), options=None)
         own = ({name: value for name, value in row.items() if name not in shared} for row in rows)
         return [self._start(Submission(self, batch, Inputs(task, values, edges))) for values in own]
@@ -57,7 +60,7 @@ class Dispatcher:
             batch.options = batch.options or self._options.get(key)
             if batch.options is None:
                 batch.options = self.session.options(
-                    common={"common": batch.common()},
+                    common=batch.common(),
                     needs=batch.needs,
                     label=batch.task.name,
                     retries=self._crash_retries,
@@ -141,9 +144,3 @@ class Dispatcher:
         if key not in self._scopes:
             self._scopes[key] = scope.save(), contexts  # kept, so that their ids stay theirs
         return self._scopes[key][0]
-
-
-def _shared(rows: list[dict[str, Any]]) -> dict[str, Any]:
-    if len(rows) < 2:
-        return {}
-    return {name: value for name, value in rows[0].items() if all(row[name] is value for row in rows)}

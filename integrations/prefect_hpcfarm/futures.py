@@ -4,9 +4,9 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 from uuid import UUID
 
+from prefect.client.schemas import State
 from prefect.client.schemas.objects import StateType
 from prefect.futures import PrefectConcurrentFuture
-from prefect.states import State
 
 from prefect_hpcfarm.reports import Report
 from prefect_hpcfarm.results import LazyRecord

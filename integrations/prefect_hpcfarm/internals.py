@@ -14,11 +14,11 @@ from uuid import UUID, uuid4
 
 from cachetools import LRUCache
 from prefect import get_client
+from prefect.client.schemas import State
 from prefect.context import FlowRunContext, TaskRunContext
 from prefect.events import Event, RelatedResource
 from prefect.events.clients import PrefectEventsClient
 from prefect.settings import get_current_settings
-from prefect.states import State
 from prefect.transactions import BaseTransaction
 from prefect.utilities.asyncutils import run_coro_as_sync
 from pydantic_core import to_json

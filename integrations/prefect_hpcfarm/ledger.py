@@ -9,7 +9,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from prefect.states import Completed, Crashed, State
+from prefect.client.schemas import State
+from prefect.states import Completed, Crashed
 
 from prefect_hpcfarm.api import Request, Response
 from prefect_hpcfarm.reports import TICK_S, Report, edited, following

@@ -11,8 +11,8 @@ from copy import copy
 from typing import Any, NamedTuple
 from uuid import UUID
 
+from prefect.client.schemas import State
 from prefect.futures import PrefectConcurrentFuture, PrefectFuture, PrefectTaskRunFuture
-from prefect.states import State
 from prefect.utilities.annotations import BaseAnnotation
 
 from farmcore import dumps, loads

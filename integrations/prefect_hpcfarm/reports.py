@@ -5,9 +5,8 @@ from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 from uuid import uuid4
 
-from prefect.client.schemas import FlowRun
+from prefect.client.schemas import FlowRun, State
 from prefect.events import Event
-from prefect.states import State
 from pydantic_core import to_json
 
 _TASK_RUN = "prefect.task-run."
@@ -54,7 +53,7 @@ def first(run: str, task_run: dict[str, Any], flow_run: FlowRun | None, state: S
         "prefect.run-count": "0",
         "prefect.orchestration": "client",
     }
-    roles = [("tag", tag, {}) for tag in task_run["tags"]]
+    roles: list[tuple[str, object, dict[str, str]]] = [("tag", tag, {}) for tag in task_run["tags"]]
     if flow_run:
         roles += [("flow-run", flow_run.id, {"prefect.resource.name": flow_run.name})]
         roles += [("flow", flow_run.flow_id, {})]

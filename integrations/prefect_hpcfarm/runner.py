@@ -35,7 +35,7 @@ class HPCTaskRunner(TaskRunner[HPCFuture[Any]]):
     def __init__(
         self, *, report: Literal["all", "final"] = "all", crash_retries: int = 2, **settings: Any
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         if report not in ("all", "final"):
             raise ValueError(f"report={report!r} must be 'all' or 'final'")
         if not isinstance(crash_retries, int) or crash_retries < 0:
@@ -77,7 +77,7 @@ class HPCTaskRunner(TaskRunner[HPCFuture[Any]]):
             return map_in_chunks(self._work(), task, parameters, wait_for, size)
         with _Expander() as expander:
             expander.map(task, parameters, wait_for)
-        return PrefectFutureList(self._work().submit(task, expander.rows, expander.edges))
+        return PrefectFutureList(self._work().submit(task, expander.rows, expander.edges))  # type: ignore[abstract]
 
     def __enter__(self) -> Self:
         if IN_SLOT in os.environ:
@@ -121,7 +121,7 @@ class _Expander(TaskRunner[Any]):
     """Collects the calls that Prefect's own `map` would submit."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.rows: list[dict[str, Any]] = []
         self.edges: dict[str, set[Any]] = {}
 

@@ -3,10 +3,11 @@
 It leaves out the credentials in Prefect's settings, and the flow's function, whose globals need not pickle.
 """
 
+import functools
 import logging
 from contextlib import suppress
 from copy import copy
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 from uuid import uuid4
 
 from prefect import Flow, Task
@@ -19,7 +20,7 @@ from prefect.context import (
     hydrated_context,
 )
 from prefect.logging.configuration import setup_logging
-from prefect.logging.handlers import PrefectConsoleHandler
+from prefect.logging.handlers import APILogHandler, PrefectConsoleHandler
 from prefect.results import ResultStore, default_cache
 from prefect.settings import Profile, Settings, get_current_settings
 from prefect.task_runners import ThreadPoolTaskRunner
@@ -42,7 +43,7 @@ class Scope(NamedTuple):
 
 def save() -> Scope:
     settings = get_settings_context()
-    loggers = ("prefect", "prefect.flow_runs", "prefect.task_runs", *settings.settings.logging.extra_loggers)
+    loggers = ("prefect", "prefect.flow_runs", "prefect.task_runs", *_extra_loggers())
     saved = {
         "profile": settings.profile.name,
         "settings": _without_secrets(settings.settings),
@@ -66,7 +67,9 @@ def enter(scope: Scope, url: str, password: str) -> None:
     saved = loads(scope.data)
     settings = _through_relay(saved["settings"], url, password)
     SettingsContext(profile=Profile(name=saved["profile"], settings={}), settings=settings).__enter__()
-    _set_up_logging(saved["levels"])
+    _set_up_logging()
+    for name, level in saved["levels"].items():
+        logging.getLogger(name).setLevel(level)
     client = SyncClientContext().__enter__().client
     with hydrated_context():  # completes the models of the run contexts
         pass
@@ -118,10 +121,16 @@ def _through_relay(settings: Settings, url: str, password: str) -> Settings:
     return settings.model_copy(update=update)
 
 
-def _set_up_logging(levels: dict[str, int]) -> None:
+def _extra_loggers() -> list[str]:
+    return cast(list[str], get_current_settings().logging.extra_loggers)
+
+
+@functools.cache
+def _set_up_logging() -> None:
+    """Once, with the flow's settings. Importing Prefect may have done it with those of the node."""
+    for logger in map(logging.getLogger, _extra_loggers()):
+        logger.handlers = [handler for handler in logger.handlers if not isinstance(handler, APILogHandler)]
     setup_logging(incremental=False)
-    for name, level in levels.items():
-        logging.getLogger(name).setLevel(level)
     root = logging.getLogger()
     for handler in copy(root.handlers):
         # Rich takes a fifth of a short task's time, to colour text that goes to no terminal.

@@ -10,9 +10,10 @@ from contextvars import copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from prefect.client.schemas import State
 from prefect.context import FlowRunContext
 from prefect.logging import get_logger, get_run_logger
-from prefect.states import Cancelled, Crashed, State
+from prefect.states import Cancelled, Crashed
 
 from farmcore import Event, Farm, Options, Status
 from prefect_hpcfarm import internals, slot
@@ -114,13 +115,15 @@ class Session:
 
     def _tell_of_queue(self, status: Status) -> None:
         """A task run exists only once it starts, so without this a queued flow would look stuck."""
-        news = (sorted(status.reasons), bool(status.workers)) if status.jobs_pending else None
+        reasons = {reason: n for reason, n in status.reasons.items() if reason != "starting"}
+        news = (sorted(reasons), bool(status.workers)) if reasons else None
         last, told_at = self._queue_news
         if news == last and not (news and time.monotonic() - told_at > _REMINDER_S):
             return
         self._queue_news = (news, time.monotonic())
-        why = f" ({', '.join(status.reasons)})" if status.reasons else ""
-        queued = f"{status.jobs_pending:,} job(s) queued{why}" if news else "no job is queued any more"
+        queued = (
+            f"{sum(reasons.values()):,} job(s) queued ({', '.join(reasons)})" if news else "no job queued"
+        )
         self.logger.info(
             f"hpcfarm: {queued}; {len(status.workers):,} worker(s) up; {status.n_waiting:,} task(s) waiting."
         )

@@ -14,8 +14,9 @@ from uuid import UUID
 from cachetools import LRUCache
 from prefect import Task, tags
 from prefect.assets import Asset
+from prefect.client.schemas import State
 from prefect.context import AsyncClientContext, FlowRunContext
-from prefect.states import Crashed, Failed, State
+from prefect.states import Crashed, Failed
 from prefect.task_engine import run_task_async, run_task_sync
 from prefect.task_runners import ThreadPoolTaskRunner
 
@@ -130,7 +131,7 @@ def start(inline: bool) -> None:
     _slot.relay.export()
 
 
-def run_task(task: Task[..., Any], order: Order, *, common: Common) -> Outcome:
+def run_task(order: Order, *, task: Task[..., Any], common: Common) -> Outcome:
     environment = _slot.environment(common.scope)
     shared = environment.context.run(_slot.shared_parameters, common)
     context = environment.async_context if task.isasync else environment.context
@@ -156,7 +157,7 @@ def _run(task: Task[..., Any], shared: dict[str, Any], order: Order, common: Com
         if order.tags:
             stack.enter_context(tags(*order.tags))
         edges = {name: inputs for part in parts for name, inputs in part.edges.items()}
-        state = _run_engine(task, order.run, parameters, edges)
+        state = _run_engine(storage.without_idle_cache(task), order.run, parameters, edges)
     try:
         make_portable(state)
         return Outcome(state, assets.get(order.run), transactions.detach(stand_in) if stand_in else None)

@@ -1,13 +1,15 @@
-"""Refuses persisted results that would stay on one node, where no other task and no later run finds them."""
+"""Result storage as nodes see it. What would stay on one node, where no later run finds it, is refused."""
 
 import functools
 import socket
 import time
+from copy import copy
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
 from prefect import Task
+from prefect.cache_policies import DEFAULT, NO_CACHE
 from prefect.filesystems import LocalFileSystem
 from prefect.locking.memory import MemoryLockManager
 from prefect.results import get_result_store, should_persist_result
@@ -15,7 +17,7 @@ from prefect.settings import get_current_settings
 
 from farmcore import TransferError
 
-_PATIENCE_S = 10  # for a network file system to show a new file
+_PATIENCE_S = 3  # for a network file system to show a new file
 
 
 class Markers:
@@ -27,10 +29,9 @@ class Markers:
 
     def place(self, task: Task[..., Any]) -> tuple[str, ...]:
         """Mark the folders that `task` persists to. Their paths are as typed, for the worker to resolve."""
-        choices = (task.persist_result, get_current_settings().tasks.default_persist_result)
-        if not next((choice for choice in choices if choice is not None), should_persist_result()):
+        if not _persists(task):
             return ()
-        store = get_result_store().update_for_task(task, _sync=True)  # type: ignore[call-arg]
+        store: Any = get_result_store().update_for_task(task, _sync=True)  # type: ignore[call-arg]
         folders = [
             s for s in (store.result_storage, store.metadata_storage) if isinstance(s, LocalFileSystem)
         ]
@@ -44,6 +45,19 @@ class Markers:
     def remove(self) -> None:
         for path in self._made:
             path.unlink(missing_ok=True)
+
+
+def _persists(task: Task[..., Any]) -> bool:
+    choices = (task.persist_result, get_current_settings().tasks.default_persist_result)
+    return next((choice for choice in choices if choice is not None), should_persist_result())
+
+
+def without_idle_cache(task: Task[..., Any]) -> Task[..., Any]:
+    """Even when it persists nothing, a task by default hashes its inputs and looks for a file by that name."""
+    if task.cache_policy == DEFAULT and not _persists(task):
+        task = copy(task)
+        task.cache_policy = NO_CACHE
+    return task
 
 
 def check_locks(task: Task[..., Any]) -> None:

@@ -9,13 +9,14 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Future
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
+from prefect.client.schemas import State
 from prefect.context import TagsContext
 from prefect.exceptions import Pause
-from prefect.states import Cancelled, Crashed, Pending, State
+from prefect.states import Cancelled, Crashed, Pending
 from prefect.transactions import get_transaction
 
 from farmcore import CallFuture
@@ -109,7 +110,7 @@ class Submission:
                 self._call = self._dispatcher.options(batch).submit(batch.function, order)
                 self._call.add_done_callback(self._on_done)
 
-    def _on_done(self, call: CallFuture[Outcome]) -> None:
+    def _on_done(self, call: Future[Outcome]) -> None:
         try:
             outcome = call.result()
         except BaseException as error:

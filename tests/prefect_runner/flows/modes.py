@@ -1,0 +1,134 @@
+"""Flows that use the runner's options. The argument names the one to run."""
+
+import asyncio
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import time
+
+import httpx
+from prefect import allow_failure, flow, get_run_logger, runtime, task, unmapped
+from prefect.events import emit_event
+from prefect.events.clients import get_events_subscriber
+from prefect.events.filters import EventFilter
+from prefect.futures import as_completed
+from prefect.logging.handlers import APILogHandler
+from prefect.transactions import transaction
+
+from farmcore import current_call
+from prefect_hpcfarm import HPCTaskRunner, chunked, internals, needs, reporter
+
+LOCAL = {"scheduler": "local", "max_jobs": 1, "cores": 1}
+
+
+@task
+def add(x, y=1):
+    return x + y
+
+
+@task
+async def inverse(x, /):
+    return 1 / x
+
+
+@task
+def slow():
+    time.sleep(reporter.SHORT_S + 1.5)
+
+
+@flow(task_runner=HPCTaskRunner(report="final"))
+def brief():
+    slow.submit()
+    return {"flow_run": runtime.flow_run.id, "results": add.map(range(5)).result()}
+
+
+def chunks():
+    with chunked(400):
+        first = add.map(range(1000), y=unmapped(add.submit(1)))
+        second = add.map(first, y=first)
+        mixed = add.map([add.submit(1), 5])
+    with chunked(2):
+        failing = inverse.map([1, 2, 0, 4])
+        allowed = task(lambda x: type(x).__name__, name="kind").map(allow_failure(failing))
+        blocked = add.map(failing)
+        try:
+            add.with_options(persist_result=True).map([1])
+        except ValueError as error:
+            refused = str(error)
+    blocked.wait()
+    return {
+        "right": second.result() == [2 * (x + 2) for x in range(1000)],
+        "items": [first[999].result(), add.submit(first[1]).result(), len(list(as_completed(first)))],
+        "mixed": mixed.result(),
+        "failing": list(map(repr, failing.result(raise_on_failure=False))),
+        "allowed": allowed.result(),
+        "blocked": [future.state.name for future in blocked],
+        "refused": refused,
+    }
+
+
+def log_in_child():
+    get_run_logger().info("from a forked child")
+    APILogHandler().flush()
+
+
+@task
+def relay_users():
+    child = multiprocessing.get_context("fork").Process(target=log_in_child)
+    child.start()
+    child.join()
+    script = "from prefect import get_client; print(get_client(sync_client=True).hello().status_code)"
+    stranger = httpx.get(os.environ["PREFECT_API_URL"] + "/hello", trust_env=False).status_code
+    return [int(subprocess.check_output([sys.executable, "-c", script])), stranger]
+
+
+@task
+async def listen():
+    name = f"modes.{runtime.flow_run.id}"
+    async with get_events_subscriber(EventFilter(event={"name": [name]})) as subscriber:
+        while True:
+            emit_event(name, {"prefect.resource.id": name})
+            try:
+                return (await asyncio.wait_for(anext(subscriber), 1)).event == name
+            except TimeoutError:
+                continue
+
+
+@flow(task_runner=HPCTaskRunner(**LOCAL | {"cores": 2}))
+def options():
+    cores = task(lambda: [current_call().cores, os.environ["OMP_NUM_THREADS"]], name="cores")
+    found = {
+        "chunks": chunks(),
+        "brief": brief(),
+        "relay": [relay_users.submit().result(), listen.submit().result()],
+    }
+    with needs(cores=2), needs(memory="100MB"):
+        big = cores.submit()
+    return found | {"needs": [cores.submit().result(), big.result()], "flow_run": runtime.flow_run.id}
+
+
+@flow(task_runner=HPCTaskRunner(**LOCAL), log_prints=True)
+def public_api_only():
+    internals.AVAILABLE = False
+    results = add.map(task(lambda: print("printed") or [1, 2], name="talk").submit()).result()
+    try:
+        with transaction():
+            add.submit(1)
+    except RuntimeError as error:
+        return {"flow_run": runtime.flow_run.id, "results": results, "refused": str(error)}
+
+
+@flow(task_runner=HPCTaskRunner())
+def pid_in_subflow():
+    return task(lambda: os.getpid(), name="pid").submit().result()
+
+
+@flow(task_runner=HPCTaskRunner(scheduler="serial"))
+def serial():
+    return {"here": pid_in_subflow() == os.getpid(), "results": add.map([1, 2]).result()}
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[json.loads(sys.argv[1])]()))
