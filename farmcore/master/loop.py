@@ -182,7 +182,7 @@ class Master:
         with selectors.DefaultSelector() as selector:
             selector.register(self._bell, selectors.EVENT_READ, partial(self._bell.recv, 4096))
             selector.register(port.gate.fileno(), selectors.EVENT_READ, port.admit)
-            selector.register(port.router.fileno(), selectors.EVENT_READ)
+            selector.register(port.router.fileno(), selectors.EVENT_READ, port.stir)
             port.admit()
             then = time.monotonic()
             while not self._has_quit():
@@ -194,8 +194,7 @@ class Master:
                 self._is_asleep = True
                 is_idle = not (self._inbox or state.books.out or port.has_input())
                 for key, _ in selector.select(min(state.tick_due, self._ping_due) - now if is_idle else 0):
-                    if key.data:
-                        key.data()
+                    key.data()
                 self._is_asleep = False
 
     def _has_quit(self) -> bool:

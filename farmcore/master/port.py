@@ -7,7 +7,6 @@ worker's link. A record that does not open spoils its own connection and nothing
 import hmac
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 import msgspec
@@ -16,7 +15,7 @@ import zmq
 from farmcore.wire.channel import MAX_RECORD, RANDOM_BYTES, Channel, admission_token
 from farmcore.wire.link import HEADER, Link
 from farmcore.wire.messages import Buffer, Join, Message, Parts
-from farmcore.wire.sockets import EVENTS, NOBLOCK, POLLIN, REFUSED, RESET, SNDMORE, Socket, make_socket
+from farmcore.wire.sockets import EVENTS, NOBLOCK, POLLIN, REFUSED, RESET, SNDMORE, Socket, make_socket, send
 
 _MOST_HANDSHAKES = 8192
 _MOST_RECORDS = 256
@@ -50,6 +49,7 @@ class Port:
         self.router.plain_server = self.router.router_mandatory = True
         self.router.backlog = 4096
         self._scratch = memoryview(bytearray(MAX_RECORD))
+        self._is_quiet = False
         self._handshakes: dict[bytes, Channel] = {}
         self._connected: dict[bytes, _Session] = {}
         self._sessions: dict[int, _Session] = {}
@@ -62,9 +62,14 @@ class Port:
             code = b"200" if hmac.compare_digest(password, self._token) else b"400"
             self.gate.send_multipart([version, request, code, b"", b"", b""])
 
+    def stir(self) -> None:
+        """The socket's descriptor is readable."""
+        self._is_quiet = False
+
     def has_input(self) -> bool:
-        """Must be the last thing done with the socket before waiting on its descriptor."""
-        return bool(self.router.get(EVENTS) & POLLIN)  # type: ignore[operator]
+        """The descriptor signals only changes, and any use of the socket may swallow one: ask before waiting."""
+        self._is_quiet = self._is_quiet or not self.router.get(EVENTS) & POLLIN  # type: ignore[operator]
+        return not self._is_quiet
 
     def receive(self) -> None:
         router = self.router
@@ -115,11 +120,13 @@ class Port:
         self._stirred[session] = None
 
     def _write(self, identity: bytes, record: Buffer) -> bool:
-        with suppress(zmq.ZMQError):
-            self.router.send(identity, SNDMORE | NOBLOCK)
-            self.router.send(record, NOBLOCK)
-            return True
-        return False
+        self._is_quiet = False
+        try:
+            send(self.router, identity, SNDMORE | NOBLOCK)
+            send(self.router, record, NOBLOCK)
+        except zmq.ZMQError:
+            return False
+        return True
 
     def _cut(self, session: _Session) -> None:
         if session.connection:

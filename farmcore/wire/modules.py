@@ -158,7 +158,7 @@ class OwnModules:
     def _find(self, name: str, path: list[str] | None) -> Iterable[str] | None:
         """Ship this module if it is an own one. Returns its path, if it is a package."""
         try:
-            spec = PathFinder.find_spec(name, path) if path else None
+            spec = IMPORTER.find_spec(name) or (PathFinder.find_spec(name, path) if path else None)
         except KeyError:  # a namespace package within a package that is not imported
             return [os.path.join(folder, name.rpartition(".")[2]) for folder in path or ()]
         if spec and _is_own(name, spec):

@@ -1,6 +1,7 @@
 """What the two ends of a farm's ZeroMQ connections agree on."""
 
 import zmq
+import zmq.backend
 
 from farmcore.wire.channel import MAX_RECORD
 from farmcore.wire.link import WINDOW_RECORDS
@@ -8,6 +9,8 @@ from farmcore.wire.link import WINDOW_RECORDS
 Socket = zmq.Socket[bytes]
 NOBLOCK, POLLIN, EVENTS, SNDMORE = int(zmq.NOBLOCK), int(zmq.POLLIN), int(zmq.EVENTS), int(zmq.SNDMORE)
 """As plain integers, since arithmetic on the enums costs more than a send."""
+send = zmq.backend.Socket.send
+"""Without the wrapper's handling of options that we do not use."""
 RESET = b"reset"
 """From the master, in the clear: this connection is spoilt, so make another."""
 REFUSED = b"\xff"

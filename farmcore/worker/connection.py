@@ -2,6 +2,7 @@
 
 import math
 import os
+import selectors
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -10,7 +11,7 @@ import zmq
 from farmcore.wire.channel import MAX_RECORD, NO_HEADER, RANDOM_BYTES, Channel, admission_token
 from farmcore.wire.link import Link
 from farmcore.wire.messages import Buffer, Join, Message, encode
-from farmcore.wire.sockets import EVENTS, NOBLOCK, POLLIN, REFUSED, Socket, make_socket
+from farmcore.wire.sockets import EVENTS, NOBLOCK, POLLIN, REFUSED, Socket, make_socket, send
 from farmcore.wire.ticket import Ticket
 
 _FAILURES = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
@@ -24,7 +25,7 @@ class CutOff(Exception):
 
 
 class Connection:
-    """Its owner waits on the descriptors that it announces to `watch`, and calls `exchange` after every wait."""
+    """It registers its descriptors with its owner's selector, each with a function to call when it is ready."""
 
     def __init__(
         self,
@@ -32,12 +33,13 @@ class Connection:
         ticket: Ticket,
         join: Join,
         link: Link,
-        watch: Callable[[int, bool], None],
+        selector: selectors.BaseSelector,
         log: Callable[[str], None],
         now: float,
     ) -> None:
         self._context, self._ticket, self._join, self._link = context, ticket, join, link
-        self._watch, self._log = watch, log
+        self._selector, self._log = selector, log
+        self._is_quiet = self._is_monitor_quiet = False  # as each descriptor last told
         self._scratch = memoryview(bytearray(MAX_RECORD))
         self._sockets: tuple[Socket, Socket] | None = None  # the connection, and its monitor
         self._channel: Channel | None = None
@@ -54,6 +56,12 @@ class Connection:
     @property
     def is_up(self) -> bool:
         return self._is_up
+
+    def stir(self) -> None:
+        self._is_quiet = False
+
+    def stir_monitor(self) -> None:
+        self._is_monitor_quiet = False
 
     def exchange(self, now: float) -> list[tuple[Message, Buffer]]:
         """Send what the link holds, and return what has come. Call it again until nothing has."""
@@ -79,8 +87,9 @@ class Connection:
         socket.reconnect_ivl, socket.connect_timeout, socket.ipv6 = -1, _CONNECT_MS, ":" in address
         monitor = socket.get_monitor_socket(_FAILURES, f"inproc://monitor-{os.urandom(8).hex()}")
         self._sockets, self._channel, self._random = (socket, monitor), None, os.urandom(RANDOM_BYTES)
-        for each in self._sockets:
-            self._watch(each.fileno(), True)
+        self._selector.register(socket.fileno(), selectors.EVENT_READ, self.stir)
+        self._selector.register(monitor.fileno(), selectors.EVENT_READ, self.stir_monitor)
+        self._is_quiet = self._is_monitor_quiet = False
         self.due = min(now + _HANDSHAKE_S, self._lease_ends)
         self._tried.setdefault(address, "no answer")
         with suppress(zmq.ZMQError):  # the monitor or the deadline will tell
@@ -91,8 +100,12 @@ class Connection:
         while True:
             if self._is_up and self._channel:
                 for header, body in self._link.records():
-                    socket.send(self._channel.seal(header, body, self._scratch), NOBLOCK)
-            if messages or not socket.get(EVENTS) & POLLIN:  # type: ignore[operator]
+                    self._is_quiet = False  # any use of the socket may swallow its descriptor's signal
+                    send(socket, self._channel.seal(header, body, self._scratch), NOBLOCK)
+            if messages or self._is_quiet:
+                return
+            if not socket.get(EVENTS) & POLLIN:  # type: ignore[operator]
+                self._is_quiet = True
                 return
             record = socket.recv(NOBLOCK, copy=False).buffer
             if self._channel is None:
@@ -112,7 +125,8 @@ class Connection:
         socket.send(self._channel.seal(NO_HEADER, encode(self._join), self._scratch), NOBLOCK)
 
     def _check(self, monitor: Socket, now: float) -> None:
-        if monitor.get(EVENTS) & POLLIN:  # type: ignore[operator]
+        self._is_monitor_quiet = self._is_monitor_quiet or not monitor.get(EVENTS) & POLLIN  # type: ignore[operator]
+        if not self._is_monitor_quiet:
             event = int.from_bytes(monitor.recv_multipart()[0][:2], "little")
             problems = {
                 zmq.EVENT_CLOSED: "no connection",
@@ -142,7 +156,7 @@ class Connection:
     def close(self) -> None:
         if self._sockets:
             for socket in self._sockets:
-                self._watch(socket.fileno(), False)
+                self._selector.unregister(socket.fileno())
             self._sockets[0].disable_monitor()
             for socket in self._sockets:
                 socket.close(0)

@@ -54,14 +54,8 @@ class Supervisor:
         )
         log(f"worker {os.getpid()} of job {job} starts on {grant.host} with {sys.executable}")
         now = time.monotonic()
-        self._connection = Connection(zmq.Context(), ticket, join, self._link, self._watch, log, now)
+        self._connection = Connection(zmq.Context(), ticket, join, self._link, self._selector, log, now)
         self._chores_due, self._usage_due = now + 0.25, now + 1
-
-    def _watch(self, fd: int, is_watched: bool) -> None:
-        if is_watched:
-            self._selector.register(fd, selectors.EVENT_READ)
-        else:
-            self._selector.unregister(fd)
 
     def _watch_signals(self) -> None:
         self._signals = reader, writer = socket.socketpair()
@@ -124,8 +118,7 @@ class Supervisor:
 
     def _wait(self, seconds: float) -> None:
         for key, _ in self._selector.select(seconds):
-            if key.data:
-                key.data()
+            key.data()
 
     def _do_chores(self, now: float) -> None:
         self._chores_due = now + 0.25

@@ -24,14 +24,11 @@ class Sleeper:
     """One slot. Each call's argument is its length in seconds, and it returns when it began and ended."""
 
     def __init__(self, context, ticket, selector, alarms):
-        def watch(fd, is_watched):
-            selector.register(fd, selectors.EVENT_READ, self) if is_watched else selector.unregister(fd)
-
         self.link, self.alarms, self.chunks = Link(), alarms, deque()
         worker = int.from_bytes(os.urandom(7))
         join = m.Join(protocol=m.PROTOCOL, python=sys.version_info[:2], executable="", worker=worker, cores=1)
         self.connection = Connection(
-            context, ticket, join, self.link, watch, lambda _: None, time.monotonic()
+            context, ticket, join, self.link, selector, lambda _: None, time.monotonic()
         )
 
     def exchange(self):
@@ -65,13 +62,15 @@ def main(ticket_path, n_workers):
     context.max_sockets = 4 * n_workers + 10
     ticket = Ticket.decode(Path(ticket_path).read_bytes())
     sleepers = [Sleeper(context, ticket, selector, alarms) for _ in range(n_workers)]
+    owners = {sleeper.connection: sleeper for sleeper in sleepers}
     try:
         while True:
             for sleeper in sleepers:
                 if time.monotonic() >= sleeper.connection.due:
                     sleeper.exchange()
             for key, _ in selector.select(min(0.05, alarms[0][0] - time.monotonic()) if alarms else 0.05):
-                key.data.exchange()
+                key.data()
+                owners[key.data.__self__].exchange()
             while alarms and alarms[0][0] <= time.monotonic():
                 *_, sleeper, began = heapq.heappop(alarms)
                 sleeper.finish(began)
