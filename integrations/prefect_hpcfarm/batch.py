@@ -13,7 +13,6 @@ from prefect.assets import Asset
 from prefect.client.schemas import FlowRun
 from prefect.context import FlowRunContext
 from prefect.exceptions import UpstreamTaskError
-from prefect.futures import PrefectFuture
 from prefect.logging import get_logger
 from prefect.utilities.engine import collect_task_run_inputs_sync, resolve_inputs_sync
 
@@ -36,10 +35,9 @@ class Inputs:
         what = f"An argument of task {task.name!r}"
         self._parameters = pack(parameters, what)
         self._wait_for = pack(values["wait_for"], what) if "wait_for" in values else None
-
-    @property
-    def futures(self) -> dict[UUID, PrefectFuture[Any]]:
-        return self._parameters.futures | (self._wait_for.futures if self._wait_for else {})
+        self.futures = list(
+            (self._parameters.futures | (self._wait_for.futures if self._wait_for else {})).values()
+        )
 
     def seal(self, assets: dict[UUID, set[Asset]]) -> Arguments:
         upstream = (edge.id for inputs in self.edges.values() for edge in inputs)
@@ -50,9 +48,10 @@ class Inputs:
             {run: assets[run] for run in upstream if assets.get(run)},
         )
 
+    @cached_property
     def why_not_ready(self) -> str | None:
         """What the engine would say if an upstream run keeps the task from starting, which takes no job."""
-        if all(future.state.is_completed() for future in self.futures.values()):
+        if all(future.state.is_completed() for future in self.futures):
             return None
         parcels = filter(None, [self._parameters, self._wait_for])
         try:

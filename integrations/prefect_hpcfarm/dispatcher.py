@@ -37,7 +37,7 @@ class Dispatcher:
         self._batches: LRUCache[object, Batch] = LRUCache(64)
         self._options: LRUCache[object, Options] = LRUCache(64)
         register_reducers()
-        session.connect()
+        self.logger = session.connect()
 
     def submit(
         self, task: Task[..., Any], rows: list[dict[str, Any]], edges: dict[str, set[Any]]
@@ -85,12 +85,14 @@ class Dispatcher:
             elif self._unsettled and (error or self._was_stopped()):
                 self._stop(kill=True)
             if self._unsettled:
-                self.session.logger.info(f"hpcfarm: waiting for {len(self._unsettled):,} submitted task(s).")
+                self.logger.info(f"hpcfarm: waiting for {len(self._unsettled):,} submitted task(s).")
             self._wait()
         except BaseException:
             self._stop(kill=True)
             self._wait()
             raise
+        finally:
+            self.session.loggers.remove(self.logger)
 
     def summarise(self) -> None:
         if self._flow_run and self._counts:
@@ -98,7 +100,7 @@ class Dispatcher:
             try:
                 self.session.api.post_markdown(summary.KEY, text, self._flow_run.id)
             except httpx.HTTPError as error:
-                self.session.logger.warning("hpcfarm: the summary artifact was not saved: %r", error)
+                self.logger.warning("hpcfarm: the summary artifact was not saved: %r", error)
 
     def _was_stopped(self) -> bool:
         """The engine deals with a flow's timeout before it leaves the runner, so only the server can tell."""
@@ -117,7 +119,7 @@ class Dispatcher:
     def _start(self, submission: Submission) -> HPCFuture[Any]:
         self._unsettled[submission.id] = self.session.submissions[submission.id] = submission
         try:
-            submission.start()
+            submission.advance()
         except Exception:
             self._forget(submission)
             raise

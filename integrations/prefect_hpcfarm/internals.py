@@ -5,6 +5,7 @@ relay through Prefect's own background workers, which is slower, and what has no
 """
 
 import os
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar, copy_context
@@ -44,6 +45,7 @@ except ImportError:
     AVAILABLE = False
 
 _related: LRUCache[object, list[RelatedResource]] = LRUCache(64)
+_related_lock = threading.Lock()
 
 
 class _InlineEvents:
@@ -81,9 +83,13 @@ def _related_to_flow_run() -> list[RelatedResource]:
     context = FlowRunContext.get()
     if context is None or context.flow_run is None:
         return []
-    if context.flow_run.id not in _related:
-        _related[context.flow_run.id] = copy_context().run(run_coro_as_sync, read()) or []
-    return _related[context.flow_run.id]
+    with _related_lock:
+        related = _related.get(context.flow_run.id)
+    if related is None:
+        related = copy_context().run(run_coro_as_sync, read()) or []
+        with _related_lock:
+            _related[context.flow_run.id] = related
+    return related
 
 
 def capture(on_event: Callable[[Event], None], on_log: Callable[[bytes], None]) -> None:
@@ -118,7 +124,8 @@ def restore_hidden_context(saved: tuple[Any, ...], flow_run_id: object) -> None:
     if AVAILABLE and saved:
         _deployment_id.set(saved[0])
         _deployment_parameters.set(saved[1])
-        _related[flow_run_id] = saved[2]
+        with _related_lock:
+            _related[flow_run_id] = saved[2]
 
 
 def suspension(context: FlowRunContext | None) -> State[Any] | None:

@@ -91,7 +91,7 @@ class Reporter:
             self._post(pickle.loads(zlib.decompress(self._batches[0])))
             self._batches.popleft()
             return
-        due = self._closing or backlog > WINDOW / 2 or time.monotonic() - self._checked_at > CHECK_S
+        due = self._closing or self._batches or time.monotonic() - self._checked_at > CHECK_S
         if not (backlog and due and self._confirm() == PAGE):
             time.sleep(INTERVAL_S)
 

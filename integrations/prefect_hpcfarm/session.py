@@ -36,7 +36,9 @@ class Session:
         self.submissions: dict[str, Submission] = {}
         self.markers = Markers()
         self.helper = ThreadPoolExecutor(1, "hpcfarm-prefect")
-        self.connected = False
+        self.loggers: list[Any] = []
+        """Of the flow runs that are using the farm."""
+        self._connected = False
         self._lock = threading.Lock()
         self._n_users = 1
         self._queue_news: tuple[object, float] = (None, 0.0)
@@ -58,21 +60,22 @@ class Session:
             if summarise:
                 summarise()
 
-    def connect(self) -> None:
-        """At the first submit, since a runner is entered before its flow run's context."""
+    def connect(self) -> Any:
+        """At a flow run's first submit, since its runner is entered before its context. Returns its logger."""
+        flow = FlowRunContext.get()
+        logger = get_run_logger(flow) if flow else get_logger("task_runner.hpc")
         with self._lock:
-            if not self.connected:
-                flow = FlowRunContext.get()
-                self.logger: Any = get_run_logger(flow) if flow else get_logger("task_runner.hpc")
+            self.loggers.append(logger)
+            self._queue_news = (None, 0.0)
+            if not self._connected:
                 self.api = Api()
-                self.reporter = Reporter(self.api, self.logger)
+                self.reporter = Reporter(self.api, logger)
                 self._context = copy_context()
                 self.farm.subscribe(lambda event: self._context.copy().run(self._on_event, event))
-                self.connected = True
+                self._connected = True
                 if not internals.AVAILABLE:
-                    self.logger.warning(
-                        "hpcfarm: this Prefect is newer than hpcfarm, so tasks take a slower way."
-                    )
+                    logger.warning("hpcfarm: this Prefect is newer than hpcfarm, so tasks take a slower way.")
+        return logger
 
     def options(self, **options: Any) -> Options:
         return self.farm.options(
@@ -90,7 +93,7 @@ class Session:
     def _close(self) -> None:
         self.markers.remove()
         self.helper.shutdown()
-        if self.connected:
+        if self._connected:
             self.reporter.close()
             self.api.close()
 
@@ -109,7 +112,7 @@ class Session:
 
     def _on_event(self, event: Event) -> None:
         if event.kind in _LEVELS:
-            self.logger.log(_LEVELS[event.kind], "hpcfarm: %s", event.text)
+            self._log(_LEVELS[event.kind], event.text)
         elif event.kind == "progress" and event.status:
             self._tell_of_queue(event.status)
 
@@ -124,6 +127,11 @@ class Session:
         queued = (
             f"{sum(reasons.values()):,} job(s) queued ({', '.join(reasons)})" if news else "no job queued"
         )
-        self.logger.info(
-            f"hpcfarm: {queued}; {len(status.workers):,} worker(s) up; {status.n_waiting:,} task(s) waiting."
+        self._log(
+            logging.INFO,
+            f"{queued}; {len(status.workers):,} worker(s) up; {status.n_waiting:,} task(s) waiting.",
         )
+
+    def _log(self, level: int, text: str) -> None:
+        for logger in self.loggers.copy():
+            logger.log(level, "hpcfarm: %s", text)

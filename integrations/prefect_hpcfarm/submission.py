@@ -10,12 +10,15 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
+from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 from prefect.client.schemas import State
 from prefect.context import TagsContext
 from prefect.exceptions import Pause
+from prefect.futures import PrefectConcurrentFuture
 from prefect.states import Cancelled, Crashed, Pending
 from prefect.transactions import get_transaction
 
@@ -42,21 +45,25 @@ class Submission:
         self._transaction = get_transaction()
         self._described = transactions.describe(self._transaction) if self._transaction else None
         self._lock = threading.RLock()
-        self._n_awaited = 0
+        self._upstream = chain(
+            reversed(inputs.futures), reversed(batch.shared.futures if batch.shared else [])
+        )
         self._call: CallFuture[Outcome] | None = None
         self._attempt = ""
         self._settled = False
 
-    def start(self) -> None:
-        shared = self._batch.shared.futures if self._batch.shared else {}
-        upstream = shared | self._inputs.futures
-        self._n_awaited = len(upstream)
-        if not upstream:
-            return self._dispatch()
-        # A future keeps its callbacks for good, and must not keep every result downstream of it alive.
-        method = weakref.WeakMethod(self._on_upstream)
-        for future in upstream.values():
-            future.add_done_callback(lambda _: (on_upstream := method()) and on_upstream())
+    def advance(self) -> None:
+        """Dispatch, or wait for one more upstream future. The last comes first, as it tends to end last."""
+        for future in self._upstream:
+            if not (isinstance(future, PrefectConcurrentFuture) and future.wrapped_future.done()):
+                # A future keeps its callbacks for good, and must not keep all results downstream alive.
+                future.add_done_callback(partial(_wake, weakref.ref(self)))
+                return
+        self._dispatch()
+
+    def on_upstream(self) -> None:
+        if not self._settled:
+            self._later(self.advance)
 
     def stop(self, *, kill: bool) -> None:
         """Give up the task if it has not started, or, with `kill`, even then."""
@@ -81,12 +88,6 @@ class Submission:
             self._end_nested(Crashed(message=message))
             self._log(logging.WARNING, f"hpcfarm: {message} It runs again.")
 
-    def _on_upstream(self) -> None:
-        with self._lock:
-            self._n_awaited -= 1
-            if not self._n_awaited and not self._settled:
-                self._later(self._dispatch)
-
     def _later(self, step: Callable[..., None], *args: object) -> None:
         """Off the farm's thread, and without the recursion that a long chain of tasks would bring."""
 
@@ -102,7 +103,7 @@ class Submission:
         batch = self._batch
         if suspended := internals.suspension(batch.flow):
             raise Pause(state=suspended)
-        if reason := self._inputs.why_not_ready() or (batch.shared and batch.shared.why_not_ready()):
+        if reason := self._inputs.why_not_ready or (batch.shared and batch.shared.why_not_ready):
             return self._settle_here(Pending(name="NotReady", message=reason))
         order = Order(self.future.task_run_id, self._inputs.seal(batch.assets), self._tags, self._described)
         with self._lock:
@@ -186,3 +187,8 @@ class Submission:
     def _log(self, level: int, message: str) -> None:
         name = json.loads(own.body)["resource"]["prefect.resource.name"] if (own := self.ledger.own) else ""
         self._batch.log(self.future.task_run_id, name, level, message)
+
+
+def _wake(reference: "weakref.ref[Submission]", _: object) -> None:
+    if submission := reference():
+        submission.on_upstream()
