@@ -13,6 +13,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
+from farmcore.wire.importer import IMPORTER
 from farmcore.wire.modules import OUR_PACKAGES, is_own_path, nested_code
 
 _SIGNATURE_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
@@ -94,5 +95,8 @@ def own_module_code(name: str) -> tuple[CodeType, str] | None:
     spec = None if name.partition(".")[0] in OUR_PACKAGES else _find(name)
     if not (spec and spec.origin and spec.origin.endswith(".py") and is_own_path(spec.origin)):
         return None
-    code = compile(Path(spec.origin).read_bytes(), spec.origin, "exec", dont_inherit=True)
+    shipped = IMPORTER.sources.get(name)  # its file may be on another host
+    code = compile(
+        shipped.text if shipped else Path(spec.origin).read_bytes(), spec.origin, "exec", dont_inherit=True
+    )
     return code, name if spec.submodule_search_locations else name.rpartition(".")[0]
