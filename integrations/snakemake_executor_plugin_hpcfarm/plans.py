@@ -6,6 +6,7 @@ import shlex
 from typing import TYPE_CHECKING, Any
 
 from snakemake_interface_executor_plugins.settings import ExecMode, SharedFSUsage
+from snakemake_interface_executor_plugins.utils import format_cli_arg
 
 from snakemake_executor_plugin_hpcfarm.tasks import Fork, Plain, Shell, Task
 from snakemake_executor_plugin_hpcfarm.variables import Changes
@@ -56,11 +57,6 @@ class Planner:
         products = self._paths([file for member in members(job) for file in member.products()])
         return Task(way, cwd, changes, inputs, products, self._workflow.execution_settings.latency_wait)
 
-    def prepare(self, planned: dict[Any, Task]) -> None:
-        """Do for jobs that go straight to a shell what Snakemake does for the others on the node."""
-        if jobs := [job for job, task in planned.items() if isinstance(task.way, Shell)]:
-            self._commands.prepare(jobs)
-
     def required(self, job: Any) -> list[str]:
         """The files for which Snakemake would stop everything and wait, once told that the job succeeded."""
         excused = ("touch", "pipe", "service", *(("temp", "nodelocal") if job.is_group() else ()))
@@ -85,10 +81,10 @@ class Planner:
                 return shell, ""
             else:
                 why = "its command is very long"
-        if self._path != "plain" and self._argv:
+        if self._path != "plain":
             return self._fork(job, cores), why
         options = shlex.join([*self._options(cores), "--quiet", "progress", "rules", "host"])
-        return Plain(f"{self._executor.format_job_exec(job)} {options}"), why
+        return Plain(f"{self._requote(self._executor.format_job_exec(job))} {options}"), why
 
     def _fork(self, job: Any, cores: int) -> Fork:
         return Fork(
@@ -107,23 +103,22 @@ class Planner:
         # Snakemake leaves this out, and its job would then follow a `workdir:` that the user has overridden.
         if self._workflow.overwrite_workdir and self._workflow.storage_settings.assume_common_workdir:
             options += ["--directory", self._workflow.workdir_init]
+        if (cached := self._workflow.workflow_settings.cache) is not None and not cached:
+            options.append("--cache")  # likewise left out when it names no rules
         return options
 
     @functools.cached_property
     def _argv(self) -> tuple[str, ...]:
-        """What all jobs' commands have in common; nothing if only a shell can make sense of it."""
+        """What all jobs' commands have in common."""
         general = self._workflow.spawned_job_args_factory.general_args(self._executor.common_settings)
-        try:
-            words = shlex.split(general)
-        except ValueError:
-            return ()
-        return (
-            "--snakefile",
-            self._executor.get_snakefile(),
-            *words,
-            "--mode",
-            ExecMode.REMOTE.item_to_choice(),
-        )
+        mode = "--mode", ExecMode.REMOTE.item_to_choice()
+        return "--snakefile", self._executor.get_snakefile(), *shlex.split(self._requote(general)), *mode
+
+    def _requote(self, command: str) -> str:
+        """Snakemake quotes `--config` for Python, so a shell would choke on or expand some values."""
+        entries = self._workflow.config_settings.config_args
+        quoted = format_cli_arg("--config", entries)
+        return command.replace(quoted, shlex.join(["--config", *entries]), 1) if entries else command
 
 
 def _cores_to_claim(job: Any, cores: int) -> int:

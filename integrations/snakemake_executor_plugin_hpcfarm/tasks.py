@@ -18,7 +18,7 @@ class CondaEnv(NamedTuple):
 
 
 class Shell(NamedTuple):
-    """A rule's command, rendered by Snakemake's main process, which has also prepared the job."""
+    """A rule's command, rendered by Snakemake's main process."""
 
     command: str
     executable: str
@@ -26,6 +26,8 @@ class Shell(NamedTuple):
     tmpdir: str
     """It may hold the node's `$VARIABLES`. Empty: the node's own."""
     conda: CondaEnv | None
+    to_remove: dict[str, bool]
+    """Outputs and logs, each with whether it is a `directory()`. They go only once the job really starts."""
 
 
 class Fork(NamedTuple):

@@ -6,6 +6,7 @@ The first three need Slurm, and conda needs tests/snakemake_executor/install-too
 tenth of the jobs.
 """
 
+import functools
 import json
 import os
 import subprocess
@@ -96,24 +97,29 @@ def shell():
 
 
 def ungrouped(kind, target):
-    n, few = scaled(200), scaled(6)
-    peers = {"Slurm plug-in": rate(kind, few, SLURM), "cluster-generic": rate(kind, few, GENERIC)}
-    work = f"Snakemake: {n} {kind} jobs on Slurm ({few} for the peers, ungrouped)"
+    n, few, fewer = scaled(200), scaled(8), scaled(4)
+    peers = {"Slurm plug-in": rate(kind, fewer, SLURM), "cluster-generic": rate(kind, few, GENERIC)}
+    work = f"Snakemake: {n} {kind} jobs on Slurm (ungrouped peers: {fewer} and {few})"
     row(work, rate(kind, n, ON_SLURM), peers, dict.fromkeys(peers, target))
+
+
+@functools.cache
+def local_rate(n):
+    return rate("shell", n, ON_LOCAL)
 
 
 def local():
     n, fewer = scaled(2000), scaled(400)
     peers = {"local executor": rate("shell", fewer, ["--cores", "2"])}
     work = f"Snakemake: {n:,} shell jobs on local workers ({fewer} for the local executor)"
-    row(work, rate("shell", n, ON_LOCAL), peers, dict.fromkeys(peers, 2))
+    row(work, local_rate(n), peers, dict.fromkeys(peers, 2))
 
 
 def scale():
     n = scaled(2000)
-    peers = {f"hpcfarm at {n:,} jobs": rate("shell", n, ON_LOCAL)}
+    peers = {f"hpcfarm at {n:,} jobs": local_rate(n)}
     work = f"Snakemake: {10 * n:,} shell jobs on local workers"
-    row(work, rate("shell", 10 * n, ON_LOCAL), peers, dict.fromkeys(peers, 0.667))
+    row(work, local_rate(10 * n), peers, dict.fromkeys(peers, 0.667))
 
 
 def start():

@@ -7,7 +7,6 @@ import stat
 import subprocess
 import sys
 import textwrap
-import time
 from pathlib import Path
 
 import pytest
@@ -66,13 +65,6 @@ def finish(process, folder, returncode=0):
 
 def snakemake(folder, *arguments, returncode=0, env=None):
     return finish(start(folder, *arguments, env=env), folder, returncode)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.05)
 
 
 def ways(log):

@@ -26,6 +26,7 @@ def test_every_kind_of_rule_gives_the_local_executors_files(tmp_path, every_kind
     found, log = run("kinds", tmp_path / "farm", *LOCAL_FARM, env=AWKWARD)
     assert found == every_kind
     assert found["work/ledger.txt"][1] == "earlier\n1\n2\n3\n"
+    assert found["work/logs/flagged.log"][1] == "new\n" and "work/folder/stale" not in found
     assert AWKWARD["GREETING"] in found["work/shell/two words.txt"][1]
     direct = {rule for rule, way in ways(log).items() if way == "shell"}
     assert direct == {"seed", "command", "other_shell", "split", "square", "flagged"}

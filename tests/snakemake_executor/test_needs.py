@@ -1,8 +1,12 @@
+from types import SimpleNamespace
+
 import pytest
 from snakemake.common.tbdstring import TBDString
+from snakemake.exceptions import WorkflowError
 
 from farmcore import Resources
 from snakemake_executor_plugin_hpcfarm.needs import needs
+from snakemake_executor_plugin_hpcfarm.sizing import Sizing
 
 
 @pytest.mark.parametrize(
@@ -62,3 +66,15 @@ def test_threads_are_cut_to_the_largest_job():
 def test_the_rest_is_refused_by_name(name, value, remedy):
     with pytest.raises(ValueError, match=f"resource {name}=.*{remedy}"):
         needs({"_cores": 1, name: value})
+
+
+def test_the_slurm_plugins_flags_and_resources_depend_on_the_scheduler():
+    job = SimpleNamespace(resources={"_cores": 1, "constraint": "avx2"}, is_group=lambda: False)
+    slurm = Sizing("slurm", -1, 1, {"slurm_qos": "long", "slurm_reservation": None}, None)
+    assert slurm.of(job).directives == ("--constraint=avx2", "--qos=long")
+    with pytest.raises(
+        ValueError, match=r"constraint is for Slurm, but the scheduler is sge.*hpcfarm_profile"
+    ):
+        Sizing("sge", -1, 1, {}, None).of(job)
+    with pytest.raises(WorkflowError, match="--slurm-partition-config"):
+        Sizing("slurm", -1, 1, {"slurm_partition_config": "partitions.yaml"}, None)

@@ -3,14 +3,13 @@
 import os
 import re
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.snakemake_executor.helper import LOCAL_FARM, finish, make, snakemake, start, wait_until, ways
+from tests.snakemake_executor.helper import LOCAL_FARM, finish, make, snakemake, start, ways
+from tests.support import wait_until
 
 RANKED = """
     onstart:
@@ -150,25 +149,6 @@ def test_nodes_that_share_no_files_get_them_through_storage(tmp_path):
     assert given == "given" and not Path(workdir).exists()
 
 
-def test_every_setting_is_a_flag_that_costs_other_runs_no_heavy_import():
-    script = """
-import dataclasses, sys, snakemake.cli, farmcore
-flags = snakemake.cli.get_argument_parser().format_help()
-for item in dataclasses.fields(farmcore.Settings):
-    assert f"--hpcfarm-{item.name.replace('_', '-')} " in flags
-print(*sys.modules)
-"""
-    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert not {"zmq", "cloudpickle", "msgspec", "cryptography", "rich", "farmcore.farm"} & set(modules)
-
-
-def test_without_snakemake_the_import_names_the_extra():
-    script = "import sys; sys.modules['snakemake_interface_executor_plugins'] = None\n"
-    script += "import snakemake_executor_plugin_hpcfarm"
-    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "pip install 'hpcfarm[snakemake]'" in run.stderr
-
-
 def test_memory_and_walltime_are_named_and_a_larger_attempt_gets_a_larger_job(tmp_path):
     folder = make(
         tmp_path / "run",
@@ -194,3 +174,31 @@ def test_memory_and_walltime_are_named_and_a_larger_attempt_gets_a_larger_job(tm
     assert re.search(r"Error in rule hungry:\n +message: .*memory", log)
     assert re.search(r"Error in rule endless:\n +message: .*(walltime|time limit)", log)
     assert (folder / "hungry").exists() and (folder / "starts").read_text() == "started\n"
+
+
+def test_awkward_text_a_directory_and_the_cache_reach_forked_jobs(tmp_path):
+    folder = make(
+        tmp_path / "run",
+        """
+        workdir: "overridden"
+        rule all:
+            input: expand("out/{name}", name=["it's", 'a,"b"']), "cached", "daemon"
+        rule awkward:
+            output: "out/{name}"
+            run: Path(output[0]).write_text(wildcards.name + config["word"])
+        rule cached:
+            output: "cached"
+            cache: True
+            shell: "echo once > {output}"
+        rule leaves_a_daemon:
+            output: "daemon"
+            shell: "sleep 300 & touch {output}"
+        """,
+    )
+    word, cache = 'it\'s "x" $HOME', tmp_path / "outputs"
+    cache.mkdir()
+    arguments = "--directory", "chosen", "--cache", "--config", f"word={word}"
+    snakemake(folder, *LOCAL_FARM, *arguments, env={"SNAKEMAKE_OUTPUT_CACHE": str(cache)})
+    found = {path.name: path.read_text() for path in (folder / "chosen/out").iterdir()}
+    assert found == {name: name + word for name in ("it's", 'a,"b"')}
+    assert [path.read_text() for path in cache.iterdir()] == ["once\n"]

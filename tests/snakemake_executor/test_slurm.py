@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.snakemake_executor.helper import SLURM_FARM, finish, make, queued, snakemake, start, wait_until
+from tests.snakemake_executor.helper import SLURM_FARM, finish, make, queued, snakemake, start
+from tests.support import wait_until
 
 slurm = pytest.mark.testbed("slurm")
 EXAMPLE = Path(__file__).parents[2] / "examples/snakemake/run.py"
@@ -50,26 +51,30 @@ def test_a_large_rule_gets_a_job_of_its_size_and_ctrl_c_empties_the_queue(tmp_pa
         tmp_path / "run",
         """
         rule all:
-            input: "large", "waits"
+            input: "large", expand("waits{n}", n=range(11))
         rule large:
             output: "large"
             threads: 3
             resources: runtime="6h", mem_mb=700, slurm_extra="'--comment=large --nice=3'"
             shell: "(echo threads={threads}; scontrol show job $SLURM_JOB_ID) >job; mv job large; sleep 200"
         rule waits:
-            output: "waits"
+            output: "waits{n}"
             resources: slurm_extra="--begin=now+1hour"
             shell: "touch {output}"
         """,
     )
-    run = start(folder, *SLURM_FARM, "--hpcfarm-run-dir", str(tmp_path / "runs"))
+    (folder / "waits0").write_text("earlier")
+    run = start(folder, *SLURM_FARM, "--forceall", "--hpcfarm-run-dir", str(tmp_path / "runs"))
     wait_until(lambda: (folder / "large").exists() and "BeginTime" in folder.with_suffix(".log").read_text())
     job = dict(re.findall(r"(\S+?)=(\S+)", (folder / "large").read_text()))
+    # More than the farm's own default of ten, because --jobs allows it.
+    wait_until(lambda: folder.with_suffix(".log").read_text().count("Submitted job") == 12)
     ids = ever_submitted(tmp_path / "runs")
-    assert len(queued(ids)) == 2
+    assert len(queued(ids)) == 12
     os.killpg(run.pid, signal.SIGINT)
     finish(run, folder, returncode=1)
     assert not queued(ids)
+    assert (folder / "waits0").read_text() == "earlier"
     assert (job["threads"], job["CPUs/Task"], job["Comment"], job["Nice"]) == ("3", "3", "large", "3")
     assert job["TimeLimit"] >= "06:00:00"
 

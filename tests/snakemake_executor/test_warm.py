@@ -8,9 +8,10 @@ import pytest
 from farmcore import Farm
 from snakemake_executor_plugin_hpcfarm import node
 from snakemake_executor_plugin_hpcfarm.node.conda import activation
-from snakemake_executor_plugin_hpcfarm.tasks import CondaEnv, Fork, Task
+from snakemake_executor_plugin_hpcfarm.tasks import CondaEnv, Fork, Plain, Task
 from snakemake_executor_plugin_hpcfarm.variables import Changes
 from tests.snakemake_executor.helper import tools
+from tests.support import wait_until
 
 SNAKEFILE = """
 {top}
@@ -86,6 +87,18 @@ def test_what_the_top_level_reads_is_current(run_jobs, tmp_path, top, expected):
 )
 def test_random_state_handles_and_threads_are_each_jobs_own(run_jobs, top, said, n_distinct):
     assert len(set(run_jobs(top, said)[0])) == n_distinct
+
+
+def test_a_job_waits_for_inputs_that_its_node_does_not_see_yet(slot, tmp_path):
+    late = tmp_path / "folder/late"
+    task = Task(Plain(f"cat {late}"), str(tmp_path), Changes({}, {}), [str(late)], [], 0.2)
+    with pytest.raises(FileNotFoundError, match=r"cannot see .*late after 0.2 s.*--latency-wait"):
+        slot.submit(node.run, task).result()
+    future = slot.submit(node.run, task._replace(latency_s=200))
+    wait_until(lambda: slot.status().n_running)
+    late.parent.mkdir()
+    late.touch()
+    assert future.result().returncode == 0
 
 
 def test_conda_is_started_again_only_if_its_answer_could_differ():

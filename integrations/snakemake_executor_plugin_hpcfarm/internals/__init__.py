@@ -17,7 +17,7 @@ _EXPECTED = {
     "snakemake.dag:DAG.register_running": "_ready_jobs",
     "snakemake.deployment.conda:Conda.shellcmd": "env_address cmd bin_path",
     "snakemake.jobs:Job.is_pipe_or_service_input": "path dependencies pipe_or_service_output",
-    "snakemake.jobs:Job.prepare": "remove_existing_output",
+    "snakemake.jobs:Job.prepare": "remove_existing_output tmpdir backup_output is_shadow",
     "snakemake.resources:Resource.evaluate": "raw _evaluator",
     "snakemake.shell:shell.__new__": "_get_process_prefix _process_suffix conda_block_conflicting_envvars",
     "snakemake.workflow:Workflow.__post_init__": "_snakemake_tmp_dir",

@@ -53,22 +53,15 @@ class Commands:
             command = job.env_modules.shellcmd(command)
         if len(os.fsencode(command)) > _MAX_BYTES:
             return None
-        return Shell(command, executable or "/bin/sh", job.threads, _tmpdir(job.rule) or "", self.conda(job))
+        to_remove = {str.__str__(file): bool(file.is_directory) for file in (*job.output, *job.log)}
+        tmpdir = _tmpdir(job.rule) or ""
+        return Shell(command, executable or "/bin/sh", job.threads, tmpdir, self.conda(job), to_remove)
 
     def conda(self, job: Any) -> CondaEnv | None:
         if DeploymentMethod.CONDA not in self._methods or not job.conda_env or job.container_img:
             return None
         hidden = _HIDDEN_BY_CONDA if shell.conda_block_conflicting_envvars else ()
         return CondaEnv(str(self._workflow.conda_base_path), str(job.conda_env.address), hidden)
-
-    def prepare(self, jobs: list[Any]) -> None:
-        """Remove old outputs and logs, and make their folders."""
-
-        async def prepare_all() -> None:
-            for job in jobs:
-                await job.prepare()
-
-        self._workflow.async_run(prepare_all())
 
     def _rule_doubt(self, rule: Any) -> str:
         if not rule.is_shell:

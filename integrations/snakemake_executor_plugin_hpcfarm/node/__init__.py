@@ -1,11 +1,12 @@
 """What runs in a slot. Snakemake itself is imported only for jobs that fork."""
 
 import os
+import shutil
 import string
 import sys
 import tempfile
 import time
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 from farmcore import ShellResult, run_shell
 from snakemake_executor_plugin_hpcfarm.files import POLL_S, unseen
@@ -43,12 +44,12 @@ def _wait_for(paths: list[str], latency_s: float) -> list[str]:
 
 
 def _run_command(task: Task, shell: Shell) -> ShellResult:
-    """Do what Snakemake's `shell` does, and the node's part of preparing a job."""
+    """Do what Snakemake's `shell` does."""
     tmpdir = tempfile.gettempdir()
     if shell.tmpdir:
         tmpdir = string.Template(shell.tmpdir).safe_substitute(environment(task.env))
         os.makedirs(os.path.join(task.cwd or "", tmpdir), exist_ok=True)
-    _wait_for(list({os.path.dirname(path) for path in task.products}), task.latency_s)
+    _prepare(task, shell)
     env = task.env | dict.fromkeys(THREAD_VARIABLES, str(shell.threads))
     env |= dict.fromkeys(("TMPDIR", "TMP", "TEMPDIR", "TEMP"), tmpdir)
     command = shell.command
@@ -56,6 +57,23 @@ def _run_command(task: Task, shell: Shell) -> ShellResult:
         env |= dict.fromkeys(shell.conda.hidden)
         command = f"{activation(shell.conda, shell.executable, task)}; {command}"
     return run_shell(command, executable=shell.executable, env=env, cwd=task.cwd)
+
+
+def _prepare(task: Task, shell: Shell) -> None:
+    """Remove what an earlier run has left, as `Job.prepare` does, and make the products' folders."""
+    for name, is_directory in shell.to_remove.items():
+        path = os.path.join(task.cwd or "", name)
+        if os.path.islink(path) or not os.path.isdir(path):
+            with suppress(FileNotFoundError):
+                if path != os.devnull:
+                    os.remove(path)
+        elif is_directory:
+            shutil.rmtree(path)
+        else:
+            with suppress(OSError):
+                os.rmdir(path)
+    for folder in {os.path.dirname(path) for path in task.products}:
+        os.makedirs(folder, exist_ok=True)
 
 
 def _run_plain(task: Task, plain: Plain) -> ShellResult:

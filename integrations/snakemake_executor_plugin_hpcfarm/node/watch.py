@@ -7,6 +7,7 @@ forks would share or lose: threads, open files, random state, the time, or what 
 
 import os
 import re
+import site
 import stat
 import sys
 import sysconfig
@@ -26,7 +27,9 @@ _VOLATILE_NAMES = {
     *("time", "now", "utcnow", "today", "getpid", "atexit"),
 }
 _OUTSIDE = {"subprocess.Popen", "os.system", "os.posix_spawn", "os.fork", "socket.connect", "sqlite3.connect"}
-_INSTALLED = tuple({sysconfig.get_path(name) + "/" for name in ("stdlib", "purelib", "platlib")})
+_INSTALLED = tuple(
+    f"{path}/" for path in (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+)
 _NOT_DATA = (*_INSTALLED, "/proc/", "/sys/", "/dev/null")
 _CACHES = re.compile("/snakemake/source-cache|/__pycache__")
 _stat = os.stat
@@ -76,7 +79,7 @@ class Watch:
             return
         if event in ("open", "os.listdir", "os.scandir"):
             # An import lists the Snakefile's folder, which is often where outputs go.
-            if not sys._getframe(1).f_code.co_filename.startswith("<frozen importlib"):
+            if "importlib" not in sys._getframe(1).f_code.co_filename:
                 self._note(arguments[0] or ".", listed=event != "open")
         elif event == "exec" and isinstance(code := arguments[0], CodeType):
             if not code.co_filename.startswith((*_INSTALLED, "<")):
