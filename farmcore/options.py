@@ -6,6 +6,7 @@ import logging
 import os
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, Literal, ParamSpec, TypeVar, Unpack
 
 from farmcore.errors import FarmWarning, TransferError
@@ -20,16 +21,17 @@ from farmcore.results import Results
 from farmcore.units import format_size
 from farmcore.wire.failures import describe
 from farmcore.wire.frames import LARGE
-from farmcore.wire.messages import Spec
+from farmcore.wire.messages import Spec, encode
 from farmcore.wire.modules import OWN_MODULES
 from farmcore.wire.pickling import unpack
-from farmcore.wire.reach import GeneratorRefused
+from farmcore.wire.reach import GeneratorRefused, refuse_generator
 from farmcore.wire.shipping import Frozen, freeze
 from farmcore.worker.shell import Command, ShellResult, run_shell
 
 P = ParamSpec("P")
 T = TypeVar("T")
 _LARGE_COMMON = 500 << 20
+_LARGE_FUNCTION = 20 << 20
 
 
 def _label_of(fn: Any) -> str:
@@ -80,9 +82,7 @@ class Options:
         if "common" in checked:
             child._common_names = tuple(common := checked.pop("common"))
             child._common = (
-                _frozen("common", lambda value: freeze(value, known=desk.blobs.known), common)
-                if common
-                else None
+                _frozen("common", lambda value: freeze(value, desk.blobs.known), common) if common else None
             )
         if "slot_setup" in checked:
             child._slot_setup = _frozen("slot_setup", desk.freezer.function, checked.pop("slot_setup"))
@@ -121,13 +121,22 @@ class Options:
             priority=plan.priority,
             seed=plan.seed,
             max_calls_per_slot=desk.settings.max_calls_per_slot or 0,
+            folder=desk.folder(),
             log_levels=_log_levels(),
             **{name: blob.name for name, blob in blobs.items() if blob},  # type: ignore[arg-type]
             **fields,
         )
+        try:
+            encode(spec)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise ValueError(
+                f"A call option or the working folder's name cannot be sent to workers: {error}"
+            ) from None
         return spec, [blob for blob in blobs.values() if blob]
 
-    def _freeze(self, fn: object) -> tuple[Frozen, Frozen]:
+    def _freeze(self, fn: object, *, is_shared: bool = False) -> tuple[Frozen, Frozen]:
+        for value in (*fn.args, *fn.keywords.values()) if is_shared and isinstance(fn, partial) else ():
+            refuse_generator(value, "An argument of this partial")
         freezer = self._desk.freezer
         return _frozen("The function", freezer.function, check_callable(fn, "fn")), freezer.code()
 
@@ -136,7 +145,10 @@ class Options:
         desk = self._desk
         function, code = self._freeze(fn)
         large = function if function.size >= LARGE else None
-        key = self._key, self._plan.label or _label_of(fn), code.name, large and large.name
+        key = self._key, self._plan.label or _label_of(fn), code.name, large and large.name, desk.folder()
+        if function.size > _LARGE_FUNCTION:
+            text = f"{_label_of(fn)} refers to much data, which each submit must read. Use options(common=)."
+            warnings.warn(text, FarmWarning, stacklevel=2)
         future: CallFuture[T] = CallFuture()
         fresh = None
         while True:
@@ -184,7 +196,7 @@ class Options:
         """As `Executor.map`. `buffersize` bounds how far the input is read ahead; `chunksize` has no effect."""
         if options:
             return self.options(**options).map(fn, *iterables, timeout=timeout, buffersize=buffersize)
-        function, code = self._freeze(fn)
+        function, code = self._freeze(fn, is_shared=True)
         if iterables:
             check_signature(fn, len(iterables), [()], self._common_names)
         is_single = len(iterables) == 1
@@ -222,7 +234,7 @@ class Options:
                 "until= passes a result on as the first argument, so it needs an iterable of those"
             )
         chosen = self.options(**options) if options else self
-        function, code = chosen._freeze(fn)
+        function, code = chosen._freeze(fn, is_shared=True)
         inputs = Inputs(iterables, rows, names)
         inputs.check(fn, chosen._common_names)
         ledger = Ledger(inputs, dtype, self._desk.settings.max_messages)

@@ -56,7 +56,7 @@ def check_word(value: object, name: str) -> str:
         raise TypeError(f"{name}={value!r} must be text")
     if not value or value[0] == "-" or not all(c.isalnum() or c in "_.,:@/+-" for c in value):
         raise ValueError(f"{name}={value!r} must be a plain name: letters, digits and _ . , : @ / + -")
-    return value
+    return str(value)
 
 
 def check_lines(value: object, name: str) -> tuple[str, ...]:

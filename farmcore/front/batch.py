@@ -190,6 +190,7 @@ class RunStream(Stream):
 
     def run(self) -> Results:
         """On the user's thread."""
+        self.desk.check_may_wait()
         try:
             with self.desk.lock:
                 self.desk.open(self)

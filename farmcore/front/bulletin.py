@@ -29,6 +29,8 @@ class Bulletin:
         self._failures: dict[tuple[str, str, str], int] = {}
         self._unrecorded: set[tuple[str, str, str]] = set()
         self._output = Allowance(burst=1 << 20, per_s=1 << 14)
+        self._failed_labels: set[str] = set()
+        self._kinds = Allowance(burst=_MOST_FAILURES, per_s=0.5)
         self._warnings = Allowance(burst=20, per_s=0.1)
 
     def subscribe(self, callback: Callable[[Event], object]) -> Callable[[], None]:
@@ -94,8 +96,12 @@ class Bulletin:
         kind, message = type(error).__name__, message_of(error).encode(errors="replace").decode()
         key = label, kind, message
         if key not in self._failures:
-            if len(self._failures) >= _MOST_FAILURES:
+            if label in self._failed_labels and not self._kinds.take(1):
                 return
+            self._failed_labels.add(label)
+            if len(self._failures) >= 10 * _MOST_FAILURES:
+                self.record_failures()
+                del self._failures[next(iter(self._failures))]
             self._failures[key] = 0
             traceback = traceback_of(error).encode(errors="replace").decode()
             data = {"label": label, "index": index, "type": kind, "message": message, "traceback": traceback}
@@ -124,7 +130,7 @@ class Bulletin:
         elif isinstance(message, Logged):
             logging.getLogger(message.logger).log(message.level, "%s", message.text)
         else:
-            with suppress(OSError, ValueError):  # closed, or unable to encode it
+            with suppress(Exception):  # closed, absent, or unable to encode it
                 file = sys.stderr if message.is_stderr else sys.stdout
                 file.write(bytes(payload).decode(errors="replace"))
                 file.flush()

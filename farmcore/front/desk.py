@@ -5,11 +5,12 @@ counts; it is never held while user code runs, nor while calls are offered, sinc
 """
 
 import itertools
+import os
 import queue
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -24,8 +25,9 @@ from farmcore.front.stream import Stream
 from farmcore.settings import Settings
 from farmcore.wire import messages as m
 from farmcore.wire.outcomes import Outcomes, read_error, read_outcomes
+from farmcore.wire.overlay import GLOBALS
 from farmcore.wire.pickling import unpack
-from farmcore.wire.shipping import Freezer
+from farmcore.wire.shipping import Freezer, large_global
 
 
 class Desk:
@@ -48,6 +50,10 @@ class Desk:
         self._has_answered, self._has_ended = threading.Event(), threading.Event()
         self._is_shut_down = self._has_quit = False
         self._failure: FarmError | None = None
+        self._pid = os.getpid()
+        self._first_folder = (
+            None if settings.workdir or settings.via or not self._is_threaded else os.getcwd()
+        )
         self._tend_due = 0.0
         self._kill_due: float | None = None
         if self._is_threaded:
@@ -64,8 +70,24 @@ class Desk:
     def check_accepts(self) -> None:
         if self._failure:
             raise type(self._failure)(*self._failure.args)
+        if self._pid != os.getpid():
+            raise RuntimeError("A farm cannot be used in a forked process: make one there")
         if self._is_shut_down:
             raise RuntimeError("cannot schedule new calls after shutdown")
+
+    def check_may_wait(self) -> None:
+        if threading.current_thread() is self._thread:
+            raise RuntimeError("A farm's callback cannot wait for that farm: its thread delivers the results")
+
+    def folder(self) -> str:
+        """For `Spec.folder`: workers start in the program's folder, and follow it when it moves."""
+        if self._first_folder is None:
+            return ""
+        with suppress(OSError):
+            if (folder := os.getcwd()) != self._first_folder:
+                self._first_folder = ""
+                return folder
+        return ""
 
     def ready(self) -> m.Ready:
         """Start the master, if this is the first work."""
@@ -113,6 +135,8 @@ class Desk:
             stream.id = next(self._ids)
             self._streams[stream.id] = stream
             self.send(m.Open(stream.id, stream.spec))
+            for other in [] if self._is_threaded else list(self.submit_streams.values()):
+                other.tend(time.monotonic())
 
     def close(self, stream: Stream, *, kill: bool = False, error: BaseException | None = None) -> None:
         """Start no more of its calls. Those that are left get `error`."""
@@ -202,9 +226,13 @@ class Desk:
         finally:
             self._is_shut_down = True
             self.cancel()
-            self.post(self._quit)
-            if threading.current_thread() is not self._thread:
-                self._join()
+            self.send(
+                m.Quit()
+            )  # directly, and with no endless wait for our thread: a callback may be stuck on it
+            if self._master and threading.current_thread() is not self._thread:
+                self._master.join()
+                self._has_ended.wait(5)
+            lifetime.unguard(self)
 
     def _join(self) -> None:
         if self._master:
@@ -215,14 +243,14 @@ class Desk:
     def _serve(self) -> None:
         while not self._has_ended.is_set():
             try:
+                if (now := time.monotonic()) >= self._tend_due:
+                    self._tend(now)
                 self._inbox.get(timeout=0.5)()
             except queue.Empty:
                 pass
             except BaseException as error:  # as from a callback that exits: whoever waits must still be told
                 logger.exception("hpcfarm's front end failed")
                 self.cancel(f"the front end failed with {error!r}")
-            if (now := time.monotonic()) >= self._tend_due:
-                self._tend(now)
 
     def _tend(self, now: float) -> None:
         self._tend_due = now + 0.5
@@ -258,7 +286,10 @@ class Desk:
     def _handle_for(self, stream: Stream | None, message: Any, payload: m.Buffer) -> None:
         if isinstance(message, m.Asked):
             reply = partial(self.send, m.Reply(message.worker, message.slot, message.request))
-            return self._answerers.ask(stream.plan.on_request if stream else None, payload, reply)
+            handler = (
+                large_global if message.stream == GLOBALS else stream.plan.on_request if stream else None
+            )
+            return self._answerers.ask(handler, payload, reply)
         if stream is None:
             return
         match message:
@@ -275,6 +306,8 @@ class Desk:
             case m.Failed(start=start, stop=stop):
                 failures = {place: _error(message.error, message.text) for place in range(stop - start)}
                 stream.take(start, Outcomes([None] * (stop - start), dict(failures), []))
+            case m.Returned() if isinstance(stream, SubmitStream):
+                stream.returned(message.start, message.stop)
             case m.Broken():
                 self.close(
                     stream, error=read_error(payload) if payload else _error(message.error, message.text)
@@ -294,7 +327,8 @@ class Desk:
         self._quit_if_done()
 
     def _end(self, ended: m.Ended) -> None:
-        self._is_shut_down = self._has_quit = True
+        with self.lock:
+            self._is_shut_down = self._has_quit = True
         if ended.error:
             self._failure = _error(ended.error, ended.text)
         for stream in list(self._streams.values()):

@@ -6,11 +6,13 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from farmcore.errors import CallKilled
+from farmcore.front.bulletin import logger
 from farmcore.front.plan import Plan
 from farmcore.front.stream import Cut, Stream
-from farmcore.wire.messages import Kill, Offer, Spec
+from farmcore.wire.messages import Buffer, Kill, Offer, Spec
 from farmcore.wire.outcomes import Outcomes
-from farmcore.wire.shipping import Frozen
+from farmcore.wire.pickling import ATOMS
+from farmcore.wire.shipping import ChunkPacker, Frozen
 
 if TYPE_CHECKING:
     from farmcore.front.desk import Desk
@@ -26,6 +28,18 @@ class CallFuture(Future[T]):
     _stream: "SubmitStream"
     _number: int
 
+    def result(self, timeout: float | None = None) -> T:
+        self._check_may_wait()
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._check_may_wait()
+        return super().exception(timeout)
+
+    def _check_may_wait(self) -> None:
+        if self._state != "FINISHED" and not self.done():
+            self._stream.desk.check_may_wait()
+
     def cancel(self) -> bool:
         is_cancelled = super().cancel()
         if is_cancelled and self._stream.withdraw(self._number):
@@ -40,6 +54,10 @@ class CallFuture(Future[T]):
             self.set_exception(CallKilled("The call was killed before it started"))
 
 
+def _is_flat(function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return ATOMS.issuperset(map(type, args)) and (not kwargs or ATOMS.issuperset(map(type, kwargs.values())))
+
+
 class SubmitStream(Stream):
     """Whoever removes a call from `_waiting` moves its future on from pending, so that happens just once."""
 
@@ -51,7 +69,8 @@ class SubmitStream(Stream):
         self._n_added = 0
         self._is_announcing = False
         self._used_at = 0.0
-        self._classes: dict[str, Frozen] = {}
+        self._classes: set[type] = set()  # results name them by token
+        self._is_cancelling = False
 
     def add(
         self, future: CallFuture[Any], function: Frozen, args: object, kwargs: object, index: int
@@ -60,16 +79,18 @@ class SubmitStream(Stream):
         future._stream, future._number = self, self._n_added
         packed = None if self.spec.function else function.whole
         self._waiting[self._n_added] = future, (packed, args, kwargs), index
-        if function.classes:
-            self._classes[function.name] = function
+        self._classes.update(function.classes)
         self._n_added += 1
         self.desk.count_open(self, 1)
 
     def announce(self, number: int) -> None:
         """A lone call to a warm farm goes out at once, which saves a trip. Others go when a slot is ready."""
         if self.desk.n_open == 1 and time.monotonic() - self._used_at < _WARM_S:
-            _, parts = self.fill(number, number + 1)
-            self.desk.send(Offer(self.id, number + 1), parts)
+            try:
+                self.desk.send(Offer(self.id, number + 1), self.fill(number, number + 1)[1])
+            except BaseException:  # Ctrl-C: the call is counted, so it must still be offered
+                self.desk.post(self._offer)
+                raise
         elif not self._is_announcing:
             self._is_announcing = True
             self.desk.post(self._offer)
@@ -87,7 +108,25 @@ class SubmitStream(Stream):
         self.desk.count_settled(self, 1, was_run=False)
         return True
 
+    def returned(self, start: int, stop: int) -> None:
+        for number in range(start, stop):
+            if entry := self._started.pop(number, None):
+                with entry[0]._condition:  # `Future` has no way back from running
+                    entry[0]._state = "PENDING"
+                    self._waiting[number] = entry
+                if self._is_cancelling:
+                    entry[0].cancel()
+
+    def _pack(self, calls: Cut) -> list[Buffer]:
+        """Each call gets its own copy of its arguments, as it would if it travelled alone."""
+        packer = ChunkPacker()
+        indices, _, items = calls
+        if len(items) > 1:
+            items = [i if i is None or _is_flat(*i) else (i[0], packer.apart(i[1:]), None) for i in items]
+        return packer.pack((indices, None, items))
+
     def cancel_waiting(self) -> None:
+        self._is_cancelling = True
         for future, _, _ in list(self._waiting.values()):
             future.cancel()
 
@@ -121,10 +160,12 @@ class SubmitStream(Stream):
             for place, entry in enumerate(entries):
                 if entry is None:
                     continue
-                if place in errors:
-                    entry[0].set_exception(errors[place])
-                else:
-                    entry[0].set_result(values[place])
+                try:
+                    entry[0].set_exception(errors[place]) if place in errors else entry[0].set_result(
+                        values[place]
+                    )
+                except BaseException:  # `Future` lets a callback's SystemExit through
+                    logger.exception("A future's callback failed")
 
     def tend(self, now: float) -> None:
         with self.desk.lock:

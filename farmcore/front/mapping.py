@@ -2,6 +2,7 @@
 
 import threading
 import time
+import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
 from itertools import islice
@@ -24,7 +25,7 @@ class MapStream(Stream):
     def __init__(self, desk: "Desk", plan: Plan, spec: Spec, blobs: list[Frozen]) -> None:
         super().__init__(desk, plan, spec, blobs)
         self._items: Any = []
-        self._base = self._n_offered = 0
+        self._base = self._n_offered = self._buffersize = 0
         self._source: Iterator[Any] | None = None
         self._source_error: Exception | None = None
         self._ready: dict[int, Outcomes] = {}
@@ -36,7 +37,7 @@ class MapStream(Stream):
         self._offer(len(items))
 
     def start_some(self, source: Iterator[Any], buffersize: int) -> None:
-        self._source = source
+        self._source, self._buffersize = source, buffersize
         self._read(buffersize)
 
     def _offer(self, count: int) -> None:
@@ -95,7 +96,14 @@ class MapStream(Stream):
 
     def results(self, timeout: float | None) -> Iterator[Any]:
         """As with `Executor.map`, the timeout counts from now, and leaving early cancels the rest."""
-        return self._results(None if timeout is None else time.monotonic() + timeout)
+        results = self._results(None if timeout is None else time.monotonic() + timeout)
+        weakref.finalize(results, self.desk.post, self._end_input).atexit = False
+        return results
+
+    def _end_input(self) -> None:
+        """Nobody can read on, even if they never began, so no more of the input will be wanted."""
+        self._source = None
+        self._close_if_done()
 
     def _results(self, deadline: float | None) -> Iterator[Any]:
         n_read = 0
@@ -107,9 +115,10 @@ class MapStream(Stream):
                     raise errors[min(errors)]
                 yield from values
                 n_read += len(values)
-                if self._source:
+                room = self._buffersize - (self._n_offered - n_read)
+                if self._source and 8 * room >= self._buffersize:  # in blocks, so that chunks can stay large
                     self._forget(n_read)
-                    self._read(len(values))
+                    self._read(room)
             if self._source_error:
                 raise self._source_error
             if self.error:
@@ -119,6 +128,8 @@ class MapStream(Stream):
 
     def _wait_for(self, start: int, deadline: float | None) -> Outcomes:
         with self._changed:
+            if start not in self._ready:
+                self.desk.check_may_wait()
             timeout = None if deadline is None else deadline - time.monotonic()
             if not self._changed.wait_for(lambda: start in self._ready or self._is_closed, timeout):
                 raise TimeoutError(f"The result of call {start} did not come within map's timeout")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypedDict
 from farmcore.resources import Resources, Shape, check_count
 from farmcore.settings import Settings
 from farmcore.units import parse_seconds
-from farmcore.wire.messages import Ready
+from farmcore.wire.messages import MAX_CHUNK, Ready
 from farmcore.wire.reach import refuse_generator
 
 _GB = 1 << 30
@@ -102,10 +102,10 @@ _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     "common": _common,
     "needs": _needs,
     "call_timeout": _timeout,
-    "retries": lambda value, name: check_count(value, name, 0),
+    "retries": lambda value, name: min(check_count(value, name, 0), 1 << 30),
     "seed": _seed,
-    "chunk_size": check_count,
-    "label": lambda value, name: str(value),
+    "chunk_size": lambda value, name: min(check_count(value, name), MAX_CHUNK),
+    "label": lambda value, name: str(value).encode(errors="replace").decode(),
     "priority": _priority,
     **dict.fromkeys(["slot_setup", "on_message", "on_request"], check_callable),
 }

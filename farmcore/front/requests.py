@@ -35,8 +35,12 @@ class Answerers:
     ) -> None:
         self._work.put(lambda: reply(answer(handler, payload)))
         if not self._idle.acquire(blocking=False) and self._n_threads < _MOST_THREADS:
-            threading.Thread(target=self._serve, name="hpcfarm-request", daemon=True).start()
-            self._n_threads += 1
+            try:
+                threading.Thread(target=self._serve, name="hpcfarm-request", daemon=True).start()
+                self._n_threads += 1
+            except RuntimeError:  # from Python 3.12 on, no thread starts once the interpreter is exiting
+                if not self._n_threads and (work := self._work.get()):
+                    work()
 
     def _serve(self) -> None:
         while work := self._work.get():

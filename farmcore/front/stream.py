@@ -11,9 +11,9 @@ from farmcore.errors import TransferError
 from farmcore.front.plan import Plan
 from farmcore.wire.failures import describe
 from farmcore.wire.frames import size_of
-from farmcore.wire.messages import CHUNK_BYTES, MAX_CHUNK, Parts, Spec
+from farmcore.wire.messages import CHUNK_BYTES, MAX_CHUNK, Buffer, Parts, Spec
 from farmcore.wire.outcomes import Outcomes, Warned
-from farmcore.wire.shipping import Frozen, pack_arguments
+from farmcore.wire.shipping import ChunkPacker, Frozen, copy
 
 if TYPE_CHECKING:
     from farmcore.front.desk import Desk
@@ -33,7 +33,7 @@ class Stream(ABC):
         self.is_closing = False
         self.error: BaseException | None = None
         """Why its remaining calls will not run."""
-        self._most = MAX_CHUNK
+        self._most = 16  # until the size of the arguments is known
         self._refused: set[int] = set()
         self._warned: set[tuple[str, str]] = set()
 
@@ -56,7 +56,7 @@ class Stream(ABC):
         count = min(stop - start, self._most)
         while True:
             try:
-                parts = pack_arguments(self.cut(start, start + count))
+                parts = self._pack(self.cut(start, start + count))
             except Exception as problem:
                 if count > 1:
                     count //= 2
@@ -66,8 +66,11 @@ class Stream(ABC):
             size = size_of(parts)
             self._most = max(1, min(count * CHUNK_BYTES // size, MAX_CHUNK))
             if count == 1 or size <= 4 * CHUNK_BYTES:
-                return count, parts
+                return count, copy(parts)
             count = self._most
+
+    def _pack(self, calls: Cut) -> list[Buffer]:
+        return ChunkPacker().pack(calls)
 
     def _refuse(self, number: int, problem: Exception) -> None:
         self._most = 1  # the next may be like it

@@ -74,6 +74,14 @@ class Calls:
         if done.is_last:
             self._end(chunk)
         if done.n_failed and stream.spec.stop_on_error:
+            if (
+                done.stop > stop
+            ):  # the failure may lie in the part that was taken back, where the front end won't look
+                self.stop(
+                    stream,
+                    "CallsFailed",
+                    f"A call of {stream.spec.label} failed as its chunk was being split",
+                )
             self.halt(stream)
 
     def shortened(self, chunk: Chunk, stop: int) -> None:
@@ -97,6 +105,8 @@ class Calls:
     def _requeue(self, stream: Stream, start: int, stop: int, history: History) -> None:
         if start < stop and not stream.is_halted:
             stream.add(Span(start, stop, history))
+            if stream.spec.style == "submit":
+                self.books.out.append(ToFront(m.Returned(stream.id, start, stop)))
             for number in [number for number in stream.doomed if start <= number < stop]:
                 self.kill(stream, number)
             self._dispatch.offer_again(stream)

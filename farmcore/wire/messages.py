@@ -54,6 +54,8 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     seed: str = ""
     stop_on_error: bool = False
     max_calls_per_slot: int = 0
+    folder: str = ""
+    """Set once the user's program has changed its working folder."""
     log_levels: dict[str, int] = {}
 
     @property
@@ -172,6 +174,14 @@ class Failed(Message):
     stop: int
     error: str
     text: str
+
+
+class Returned(Message):
+    """Submits that were cut are waiting again, so they can be cancelled."""
+
+    stream: int
+    start: int
+    stop: int
 
 
 class Broken(Message):

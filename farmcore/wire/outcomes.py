@@ -57,7 +57,9 @@ def read_outcomes(payload: Buffer, first: int, count: int) -> Outcomes:
         if kind == WARNINGS:
             warnings += [Warned(c, m, p - first, n) for c, m, p, n in pickle.loads(data)]
         elif kind == VALUES:
-            values = unpack(data)
+            rest = unpack(data)
+            rest[:0] = values
+            values = rest
         elif place < count:
             if place == len(values):
                 values.append(None)

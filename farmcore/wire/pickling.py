@@ -14,10 +14,12 @@ import os
 import pickle
 import struct
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
 from enum import Enum
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple, TypeGuard
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import cloudpickle
@@ -35,6 +37,33 @@ _tokens: WeakKeyDictionary[type, bytes] = WeakKeyDictionary()
 _classes: WeakValueDictionary[bytes, type] = WeakValueDictionary()
 _made_here: WeakSet[type] = WeakSet()
 _received: WeakSet[type] = WeakSet()
+_states: WeakKeyDictionary[type, object] = WeakKeyDictionary()
+
+
+class ClassState(NamedTuple):
+    """The attributes that one pickle gave to a class."""
+
+    cls: type
+    set_state: Callable[[type, Any], object]
+    attributes: Any
+    mark: object
+
+    def apply(self) -> None:
+        if _states.get(self.cls) is not self.mark:
+            self.set_state(self.cls, self.attributes)
+            _states[self.cls] = self.mark
+
+
+_recording = threading.local()
+
+
+@contextmanager
+def recording_classes(found: list[ClassState]) -> Iterator[None]:
+    outer, _recording.found = getattr(_recording, "found", None), found
+    try:
+        yield
+    finally:
+        _recording.found = outer
 
 
 def _set_class_state(cls: type, state: tuple[bytes, Callable[[type, Any], object], Any]) -> None:
@@ -42,7 +71,9 @@ def _set_class_state(cls: type, state: tuple[bytes, Callable[[type, Any], object
     _tokens[cls], _classes[token] = token, cls
     _received.add(cls)
     if cls not in _made_here:
-        set_state(cls, attributes)
+        (given := ClassState(cls, set_state, attributes, object())).apply()
+        if (found := getattr(_recording, "found", None)) is not None:
+            found.append(given)
 
 
 def _class_of(token: bytes) -> type:
@@ -69,12 +100,13 @@ class NotPlain(Exception):
 
 
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    """Reusable, by one thread at a time."""
+    """Reusable, by one thread at a time. Classes in `sent` travel ahead, so their tokens suffice."""
 
     def __init__(
         self,
         *,
         homeward: bool = False,
+        sent: Container[type] = (),
         out_of_band_from: int = LARGE,
         by_value: Callable[[Any], bool] = lambda obj: False,
     ) -> None:
@@ -89,7 +121,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return False
 
         super().__init__(self._file, 5, keep_in_band)
-        self._homeward, self._by_value = homeward, by_value
+        self._by_value = by_value
+        self._by_token = _received if homeward else sent
         self._plain_only = False
         self._ordinary: set[type] = set()
         self.met: list[Any] = []
@@ -115,6 +148,12 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(obj)
         if kind in self._ordinary:
             return NotImplemented
+        if (
+            self._plain_only
+            and (kind in (FunctionType, ModuleType) or issubclass(kind, type))
+            and not _is_known(obj)
+        ):
+            raise NotPlain
         if issubclass(kind, type):
             self.met.append(obj)
             return self._reduce_class(obj)
@@ -141,7 +180,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return NotImplemented
 
     def _reduce_class(self, cls: type) -> Any:
-        if self._homeward and cls in _received:
+        if cls in self._by_token:
             return _class_of, (_tokens[cls],)
         if self._by_value(cls):
             reduced = cloudpickle.cloudpickle._dynamic_class_reduce(cls)
@@ -161,19 +200,31 @@ class _File(list[Buffer]):
     write = list.append
 
 
+def _is_known(obj: Any) -> bool:
+    """Whether the front end is sure to have this function, class or module."""
+    module = getattr(obj, "__module__", None) or obj.__name__
+    if module.partition(".")[0] in (*_PLAIN_PACKAGES, "copyreg", "farmcore") or module in IMPORTER.sources:
+        return True
+    return isinstance(obj, type) and obj in _received
+
+
 def _is_plain(kind: type) -> bool:
     """Whether the front end is sure to load instances of this class."""
     if kind.__module__.partition(".")[0] in _PLAIN_PACKAGES:
         return not issubclass(kind, BaseException)
-    is_known = kind in _received or kind.__module__ in IMPORTER.sources
     is_record = hasattr(kind, "__dataclass_fields__") or issubclass(kind, Enum) or hasattr(kind, "_fields")
     return (
-        is_known
+        _is_known(kind)
         and is_record
         and not any(
             name in vars(base) for base in kind.__mro__[:-1] for name in ("__reduce__", "__setstate__")
         )
     )
+
+
+def has_token(obj: object) -> TypeGuard[type]:
+    """Whether this is a class that has been pickled by value."""
+    return isinstance(obj, type) and obj in _tokens
 
 
 def assemble(main: bytes, buffers: list[memoryview], overlay: bytes = b"") -> list[Buffer]:

@@ -18,9 +18,11 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from farmcore.wire.modules import OWN_MODULES, nested_code
-from farmcore.wire.pickling import ATOMS
+from farmcore.wire.pickling import ATOMS, has_token
 
 _MISSING = object()
+IMPORTED = object()
+"""In an overlay: whatever importing the module makes."""
 
 
 class GeneratorRefused(ValueError):
@@ -72,11 +74,16 @@ def _is_constant(value: Any) -> bool:
 
 def _is_defined_at(value: object, module: str, name: str) -> bool:
     """Whether importing the module is sure to give this global its value."""
-    if isinstance(value, ModuleType):
-        return True
     return callable(value) and (getattr(value, "__module__", 0), getattr(value, "__qualname__", 0)) == (
         module,
         name,
+    )
+
+
+def _is_data(name: str, value: object) -> bool:
+    """As opposed to the bookkeeping that metaclasses leave in a class."""
+    return not name.startswith("_") or (
+        not name.startswith("__") and type(value).__module__ in ("builtins", "numpy")
     )
 
 
@@ -115,7 +122,7 @@ class Reach:
         return not self._cells or all(_cell_value(cell) is value for cell, value in self._cells)
 
     def classes(self) -> list[type]:
-        return [obj for obj in self._visited.values() if isinstance(obj, type)]
+        return list(filter(has_token, self._visited.values()))
 
     def visit(self, objects: Iterable[Any]) -> None:
         for obj in objects:
@@ -158,6 +165,7 @@ class Reach:
             return
         self._functions.append((fn, fn.__code__, fn.__defaults__, fn.__kwdefaults__))
         for value in (*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values(), vars(fn) or None):
+            self._check(value, f"A default argument of {fn.__qualname__}")
             self.value(value)
         names = _names_in(fn.__code__)
         self.imports |= names.imports
@@ -181,8 +189,8 @@ class Reach:
         self._entries[id(namespace), name] = namespace, name, value
         if value is not _MISSING:
             self._check(value, f"The global {name!r}, which {user.__qualname__} uses,")
-            if home and not name.startswith("__") and not _is_defined_at(value, home, name):
-                self.overlay.append((home, name, value))
+            if home and not name.startswith("__"):
+                self.overlay.append((home, name, IMPORTED if _is_defined_at(value, home, name) else value))
             self.value(value)
         return value
 
@@ -195,7 +203,7 @@ class Reach:
             self._entries[id(cls), name] = members, name, value
             if hasattr(type(value), "__get__"):
                 self.visit([value, *(getattr(value, inner, None) for inner in ("__func__", "fget", "func"))])
-            elif not name.startswith("_") and not issubclass(cls, Enum):
+            elif _is_data(name, value) and not issubclass(cls, Enum):
                 self.value(value)
                 if has_home and not callable(value):
                     self.overlay.append((cls.__module__, f"{cls.__qualname__}.{name}", value))

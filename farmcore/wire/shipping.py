@@ -7,45 +7,73 @@ and replace the imported ones wherever they differ.
 
 import functools
 import hashlib
+import io
 import pickle
 import sys
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 from farmcore.wire.frames import LARGE, size_of
 from farmcore.wire.importer import IMPORTER
 from farmcore.wire.messages import Buffer
 from farmcore.wire.modules import OWN_MODULES
-from farmcore.wire.overlay import apply_overlay, overlay_of
-from farmcore.wire.pickling import Packer, assemble, unpack
-from farmcore.wire.reach import Reach
+from farmcore.wire.overlay import AS_IMPORTED, CodeState, Overlay, digest, pickled_global
+from farmcore.wire.pickling import Packer, assemble, has_token
+from farmcore.wire.reach import IMPORTED, Reach
 
 
-def _pack(obj: object, reach: Reach, out_of_band_from: int, most_bytes: float) -> list[Buffer]:
-    packer = Packer(out_of_band_from=out_of_band_from, by_value=OWN_MODULES.goes_by_value)
+def _packer(out_of_band_from: int, sent: Container[type] = ()) -> Packer:
+    return Packer(out_of_band_from=out_of_band_from, sent=sent, by_value=OWN_MODULES.goes_by_value)
+
+
+def _pack(obj: object, reach: Reach, out_of_band_from: int, *, digests: bool = False) -> list[Buffer]:
+    """With `digests`, a large global goes as its hash, and a slot whose own differs asks for it."""
+    packer = _packer(out_of_band_from)
     main, buffers = packer.sections(obj)
     reach.visit(packer.met)
-    overlay = []
+    overlay: Overlay = []
     if reach.overlay:
-        packer = Packer(out_of_band_from=sys.maxsize, by_value=OWN_MODULES.goes_by_value)
+        packer = _packer(sys.maxsize)
     for module, name, value in reach.overlay:  # grows as the values are visited
+        if value is IMPORTED:
+            overlay.append((module, name, AS_IMPORTED))
+            continue
         with suppress(Exception):  # a lock or a connection: the slot's import makes its own
             data, _ = packer.sections(value)
-            if len(data) <= most_bytes:
-                overlay.append((module, name, data))
+            overlay.append((module, name, digest(data) if digests and len(data) > LARGE else data))
         reach.visit(packer.met)
     return assemble(main, buffers, pickle.dumps(overlay) if overlay else b"")
 
 
-def pack_arguments(obj: object) -> list[Buffer]:
-    """For a chunk. The parts are a copy: `obj` may change while they travel."""
-    return _copy(_pack(obj, Reach(refuse_generators=False), LARGE, LARGE))
+class ChunkPacker:
+    """Packs the arguments of one chunk. The parts still belong to those arguments."""
+
+    def __init__(self) -> None:
+        self._reach = Reach(refuse_generators=False)
+        self._classes: set[type] = set()
+        self._packer: Packer | None = None
+
+    def apart(self, obj: object) -> pickle.PickleBuffer:
+        """A pickle to put inside the chunk's, which shares no object with the rest but classes."""
+        self._packer = packer = self._packer or _packer(LARGE, self._classes)
+        parts = packer.pack(obj)
+        self._reach.visit(packer.met)
+        self._classes.update(filter(has_token, packer.met))
+        return pickle.PickleBuffer(parts[0] if len(parts) == 1 else bytearray().join(parts))
+
+    def pack(self, calls: object) -> list[Buffer]:
+        return _pack((list(self._classes), calls), self._reach, LARGE, digests=True)
 
 
-def _copy(parts: list[Buffer]) -> list[Buffer]:
+def copy(parts: list[Buffer]) -> list[Buffer]:
     return [bytes(part) for part in parts]
+
+
+def large_global(request: tuple[str, str]) -> bytes:
+    return pickled_global(*request, OWN_MODULES.goes_by_value)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,17 +91,19 @@ class Frozen:
         return b"".join(self.parts)
 
 
-def freeze(obj: object, reach: Reach | None = None, known: Mapping[str, Frozen] | None = None) -> Frozen:
-    """All buffers go out of band, so that a slot can map them read-only. What is `known` is not copied again."""
+def freeze(
+    obj: object, known: Mapping[str, Frozen], reach: Reach | None = None, out_of_band_from: int = 1
+) -> Frozen:
+    """Buffers that go out of band are read-only in a slot. What is `known` is not copied again."""
     reach = reach or Reach(refuse_generators=True)
     OWN_MODULES.refresh()
-    parts = _pack(obj, reach, 1, float("inf"))
+    parts = _pack(obj, reach, out_of_band_from)
     OWN_MODULES.refresh(reach.imports)
-    digest = hashlib.sha256()
+    hasher = hashlib.sha256()
     for part in parts:
-        digest.update(part)
-    name = digest.hexdigest()[:32]
-    return (known.get(name) if known else None) or Frozen(name, _copy(parts), size_of(parts), reach.classes())
+        hasher.update(part)
+    name = hasher.hexdigest()[:32]
+    return known.get(name) or Frozen(name, copy(parts), size_of(parts), reach.classes())
 
 
 class Freezer:
@@ -93,7 +123,7 @@ class Freezer:
         reach = Reach(refuse_generators=True)
         OWN_MODULES.refresh()
         reach.value(fn)
-        frozen = freeze(fn, reach, self._known)
+        frozen = freeze(fn, self._known, reach, LARGE)
         if frozen.size < LARGE and (known_state := _state_of(reach)):
             if len(self._recent) >= 256:
                 self._recent = {}
@@ -109,18 +139,27 @@ class Freezer:
         return self._code[1]
 
 
+class _Identifier(pickle.Pickler):
+    """Tells a function or class from a later one of the same name. The `Reach` keeps it, and so its id."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        is_code = isinstance(obj, FunctionType | type) and obj is not int
+        return (int, (id(obj),)) if is_code else NotImplemented
+
+
 def _state_of(reach: Reach) -> bytes | None:
     try:
-        return pickle.dumps(reach.mutables, 5)
+        _Identifier(file := io.BytesIO(), 5).dump(reach.mutables)
     except Exception:
         return None
+    return file.getvalue()
 
 
 def dumps(obj: object, *, code: bool = True) -> bytes:
     """Pickle as a farm does. With `code`, the user's own modules go along, for `loads` in any process."""
     reach = Reach(refuse_generators=False)
     OWN_MODULES.refresh()
-    packed = b"".join(_pack(obj, reach, sys.maxsize, float("inf") if code else LARGE))
+    packed = b"".join(_pack(obj, reach, sys.maxsize))
     OWN_MODULES.refresh(reach.imports)
     return pickle.dumps((OWN_MODULES.bundle if code else None, packed))
 
@@ -131,5 +170,4 @@ def loads(data: bytes) -> Any:
         missing = {name: source for name, source in bundle.sources.items() if name not in sys.modules}
         if missing:
             IMPORTER.install(bundle._replace(sources=missing))
-    apply_overlay(overlay_of(packed))
-    return unpack(packed)
+    return CodeState().thaw(packed)

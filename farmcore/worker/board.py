@@ -5,9 +5,11 @@ passes a gate before each call, so the supervisor can end a chunk early. And it 
 shelf, so finished work outlives the slot at the cost of a copy, not of a message.
 """
 
+import functools
 import mmap
 import os
-import tempfile
+import sys
+from array import array
 
 from farmcore.wire.messages import MAX_CHUNK
 
@@ -15,7 +17,7 @@ LOADING, UNPACKING, PACKING = -3, -2, -1
 """Positions outside any call: at the function and common data, the arguments, and the results."""
 
 _GATE = 64
-_SHELF = _GATE + MAX_CHUNK
+_SHELF = _GATE + 4 * MAX_CHUNK
 _SIZE = _SHELF + (1 << 21)
 
 
@@ -24,10 +26,17 @@ def shared_file(size: int) -> int:
     if hasattr(os, "memfd_create"):
         fd = os.memfd_create("hpcfarm")
     else:
+        import tempfile
+
         fd, path = tempfile.mkstemp()
         os.unlink(path)
     os.ftruncate(fd, size)
     return fd
+
+
+@functools.cache
+def _open_gate(size: int) -> memoryview:
+    return memoryview(array("i", range(size)))
 
 
 class Board:
@@ -35,19 +44,24 @@ class Board:
         memory = memoryview(mmap.mmap(fd, _SIZE))
         self.words = memory[:_GATE].cast("q")
         """The position; the shelf's counts, in one word so that they change together; the start in ns."""
-        self.gate = memory[_GATE:_SHELF]
+        self.unsigned = memory[:_GATE].cast("Q")
+        self.gate = memory[_GATE:_SHELF].cast("i")
+        """Each call's position, or a negative number if it must not start. So one store into `unsigned`
+        both notes the position and tests the gate."""
+        self._signs = memory[_GATE + 3 * (sys.byteorder == "little") : _SHELF : 4]
         self.shelf = memory[_SHELF:]
 
     @staticmethod
     def new_file() -> int:
         return shared_file(_SIZE)
 
-    def reset(self, count: int, n_allowed: int) -> None:
+    def reset(self, count: int) -> None:
         self.words[0], self.words[1] = LOADING, 0
-        self.gate[:count] = b"\1" * n_allowed + bytes(count - n_allowed)
+        self.gate[:count] = _open_gate(1 << (count - 1).bit_length())[:count]
 
-    def close_gate(self, count: int) -> None:
-        self.gate[:count] = bytes(count)
+    def close_gate(self, start: int, stop: int) -> None:
+        """Only one byte of each number changes, so the slot never reads a half-written one."""
+        self._signs[start:stop] = b"\xff" * (stop - start)
 
     def commit(self, n_done: int, n_failed: int, n_bytes: int) -> None:
         self.words[1] = n_done << 42 | n_failed << 24 | n_bytes

@@ -96,12 +96,14 @@ class Call:
 
     def request(self, message: object) -> Any:
         """Have `on_request` answer `message`, and wait for it. What that raises is raised here."""
-        is_error, reply = unpack(
-            self._scene.line.ask(self._scene.stream, Packer(homeward=True).pack(message))
-        )
-        if is_error:
-            raise read_error(reply)
-        return reply
+        return request(self._scene.line, self._scene.stream, message)
+
+
+def request(line: Line, stream: int, message: object) -> Any:
+    is_error, reply = unpack(line.ask(stream, Packer(homeward=True).pack(message)))
+    if is_error:
+        raise read_error(reply)
+    return reply
 
 
 def current_call() -> Call:

@@ -111,7 +111,7 @@ class Lanes:
     def _on_slot_message(self, slot: SlotProcess, message: m.Message, payload: m.Buffer) -> None:
         running = self._by_slot.get(slot)
         match message:
-            case m.Done() if running:
+            case m.Done() if running and running.order.chunk == message.chunk:
                 slot.flush_output()
                 running.report(message, payload)
                 if message.n_failed and running.spec.stop_on_error:
@@ -142,11 +142,16 @@ class Lanes:
         del self._running[running.order.lane], self._by_slot[slot]
         if slot.process.returncode is None:
             self.slots.release(slot, is_spent=0 < running.spec.max_calls_per_slot <= slot.n_calls)
-            self._advance(running.order.lane, time.monotonic())
+        elif self._terminated.pop(slot, None) is not None:
+            self.slots.discard(slot)
+        else:
+            return  # `_abort` is at work, and does the rest
+        self._advance(running.order.lane, time.monotonic())
 
     def _abort(self, running: Running, cause: m.Cause, text: str) -> None:
         """Kill the slot if it lives, save what it had finished, and name the call that it was in."""
         slot, position = running.slot, running.slot.board.words[0]
+        self._terminated.pop(slot, None)
         slot.kill()
         running.collect()
         slot.flush_output()
@@ -170,7 +175,6 @@ class Lanes:
                 self.slots.discard(slot)
             elif code != -signal.SIGTERM or now > self._terminated.setdefault(slot, now + 0.3):
                 # A scheduler signals all processes of a job, in any order. That is no crash, so wait and see.
-                self._terminated.pop(slot, None)
                 self._abort(self._by_slot[slot], "crash", describe_exit(code))
 
     def check(self, now: float) -> None:

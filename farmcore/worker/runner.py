@@ -12,18 +12,17 @@ import os
 import pickle
 import sys
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import compress
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from farmcore.errors import TransferError
 from farmcore.wire.failures import ErrorPacker, describe
 from farmcore.wire.frames import LARGE, size_of
 from farmcore.wire.importer import IMPORTER
-from farmcore.wire.messages import CAREFUL_CHUNK, MAX_CHUNK, Aborted, Buffer, Done, Run, Spec
+from farmcore.wire.messages import CAREFUL_CHUNK, Aborted, Buffer, Done, Run, Spec
 from farmcore.wire.outcomes import ENTRY, ERROR, VALUE, VALUES, WARNINGS
-from farmcore.wire.overlay import Overlay, apply_overlay, overlay_of
+from farmcore.wire.overlay import GLOBALS, CodeState
 from farmcore.wire.pickling import ATOMS, Packer, unpack
 from farmcore.worker import call as current
 from farmcore.worker.board import PACKING, UNPACKING, Board
@@ -32,16 +31,13 @@ _MOST_WARNINGS = 100
 """Distinct messages in one entry. The rest are counted."""
 
 
-@dataclass(slots=True)
-class _Loaded:
+class _Loaded(NamedTuple):
     call: Callable[[Any], Any]
-    overlay: Overlay
+    state: CodeState
 
 
-@functools.cache
-def _positions() -> list[int]:
-    """Reading these from a list is quicker than making them."""
-    return list(range(MAX_CHUNK))
+def _unloadable(error: Exception) -> str:
+    return f"The call's arguments could not be loaded on {os.uname().nodename}: {describe(error)}"
 
 
 def _entry(kind: int, position: int, parts: Sequence[Buffer]) -> list[Buffer]:
@@ -53,11 +49,17 @@ class Runner:
         self.specs: dict[int, Spec] = {}
         self.blobs: dict[str, Buffer] = {}
         self._board, self._line, self._is_slot = board, line, is_slot
-        self._pid = os.getpid()
+        self._is_fork = False
+        self._folder = ""
         self._loaded: dict[int, _Loaded] = {}
         self._installed: set[str] = set()
         self._packer, self._errors = Packer(homeward=True), ErrorPacker(homeward=True)
         self._warned: dict[tuple[str, str], list[int]] = {}
+
+    def forked(self) -> None:
+        """This is a child that a call has forked. If it returns from the call, it must not go on with the chunk."""
+        self._is_fork = True
+        self._board.unsigned.release()
 
     def close(self, stream: int) -> None:
         self.specs.pop(stream, None)
@@ -79,34 +81,27 @@ class Runner:
         spec, words = self.specs[order.stream], self._board.words
         deadline = math.inf if order.seconds_left is None else time.monotonic() + order.seconds_left
         scene = current.scene = current.Scene(self._line, order.stream, spec, words, deadline)
+        if spec.folder not in ("", self._folder):
+            self._folder = spec.folder
+            with suppress(OSError):  # as at the job's start, where a node lacks the folder
+                os.chdir(spec.folder)
         try:
             loaded = self._loaded.get(order.stream) or self._loaded.setdefault(order.stream, self._load(spec))
-            apply_overlay(loaded.overlay)
         except BaseException as error:
             text = f"{spec.label} could not be loaded: {describe(error)}"
             return self._line.send(Aborted(order.chunk, -1, "load", text), [self._pack_error(error)])
         words[2], words[0] = time.monotonic_ns(), UNPACKING
         try:
-            apply_overlay(overlay_of(payload))
-            scene.indices, scene.rounds, items = unpack(payload)
+            _, (scene.indices, scene.rounds, items) = CodeState(self._fetch).thaw(payload)
+            loaded.state.apply()  # over that of the arguments, which were pickled later
         except Exception as error:
-            text = f"The call's arguments could not be loaded on {os.uname().nodename}: {describe(error)}"
-            return self._line.send(Aborted(order.chunk, -1, "arguments", text))
-        is_careful = order.count <= CAREFUL_CHUNK or spec.style == "submit" or not spec.retries
-        loop = self._run_carefully if is_careful else self._run_tightly
+            return self._line.send(Aborted(order.chunk, -1, "arguments", _unloadable(error)))
         if spec.seed:
-            self._run_seeded(loop, order, loaded.call, items, scene)
+            self._run_seeded(order, loaded.call, items, scene)
         else:
-            loop(order, loaded.call, items)
+            self._run_calls(order, loaded.call, items)
 
-    def _run_seeded(
-        self,
-        loop: Callable[..., None],
-        order: Run,
-        call: Callable[[Any], Any],
-        items: Any,
-        scene: current.Scene,
-    ) -> None:
+    def _run_seeded(self, order: Run, call: Callable[[Any], Any], items: Any, scene: current.Scene) -> None:
         from farmcore.worker import seeding
 
         def seeded(item: Any) -> Any:
@@ -114,7 +109,7 @@ class Runner:
             return call(item)
 
         with seeding.shared_generators_restored():
-            loop(order, seeded, items)
+            self._run_calls(order, seeded, items)
 
     def _load(self, spec: Spec) -> _Loaded:
         if self._is_slot:
@@ -124,47 +119,50 @@ class Runner:
             for name, level in spec.log_levels.items():
                 logging.getLogger(name).setLevel(level)
         if spec.slot_setup and spec.slot_setup not in self._installed:
-            self._thaw(self.blobs[spec.slot_setup], [])()
+            CodeState(self._fetch).thaw(self.blobs[spec.slot_setup])()
             self._installed.add(spec.slot_setup)
-        overlay: Overlay = []
-        fn = self._thaw(self.blobs[spec.function], overlay) if spec.function else None
-        common = self._thaw(self.blobs[spec.common], overlay) if spec.common else {}
+        state = CodeState(self._fetch)
+        fn = state.thaw(self.blobs[spec.function]) if spec.function else None
+        common = state.thaw(self.blobs[spec.common]) if spec.common else {}
         if spec.style == "submit":
-            return _Loaded(self._submitted(fn, common), overlay)
+            return _Loaded(self._submitted(fn, common), state)
         assert fn is not None
         if spec.style == "star":
-            return _Loaded(lambda item: fn(*item, **common), overlay)
+            return _Loaded(lambda item: fn(*item, **common), state)
         if spec.style == "rows":
-            return _Loaded(lambda item: fn(*item[0], **item[1], **common), overlay)
-        return _Loaded(functools.partial(fn, **common) if common else fn, overlay)
+            return _Loaded(lambda item: fn(*item[0], **item[1], **common), state)
+        return _Loaded(functools.partial(fn, **common) if common else fn, state)
 
-    @staticmethod
-    def _thaw(packed: Buffer, overlay: Overlay) -> Any:
-        overlay += overlay_of(packed)
-        apply_overlay(overlay)
-        return unpack(packed)
+    def _fetch(self, module: str, name: str) -> Buffer:
+        return current.request(self._line, GLOBALS, (module, name))  # type: ignore[no-any-return]
 
     def _submitted(self, large_fn: Any, common: dict[str, Any]) -> Callable[[Any], Any]:
         """Each submit brings its function, unless that is large. A cancelled one is None."""
 
         @functools.lru_cache(maxsize=64)
-        def thaw(packed: bytes) -> tuple[Any, Overlay]:
-            overlay: Overlay = []
-            return self._thaw(packed, overlay), overlay
+        def thaw(packed: bytes) -> tuple[Any, CodeState]:
+            state = CodeState(self._fetch)
+            return state.thaw(packed), state
 
         def call(item: Any) -> Any:
             if item is None:
                 return None
             packed, args, kwargs = item
-            fn, overlay = thaw(packed) if packed else (large_fn, [])
-            if overlay:
-                apply_overlay(overlay)
+            if kwargs is None:  # pickled apart from the other calls' arguments
+                try:
+                    args, kwargs = unpack(args)
+                except Exception as error:
+                    raise TransferError(_unloadable(error)) from None
+            if not packed:
+                return large_fn(*args, **kwargs, **common)
+            fn, state = thaw(packed)
+            state.apply()
             return fn(*args, **kwargs, **common)
 
         return call
 
     def _pack_error(self, error: BaseException) -> bytes:
-        if os.getpid() != self._pid:  # a child that the call forked must not go on with the chunk
+        if self._is_fork:
             code = error.code if isinstance(error, SystemExit) else error
             os._exit(code if isinstance(code, int) else int(code is not None))
         if not self._is_slot and type(error).__name__ in ("KeyboardInterrupt", "BdbQuit", "Terminated"):
@@ -189,25 +187,30 @@ class Runner:
         seconds = (time.monotonic_ns() - self._board.words[2]) / 1e9
         self._line.send(Done(order.chunk, 0, stop, n_failed, seconds, is_last), parts)
 
-    def _run_carefully(self, order: Run, call: Callable[[Any], Any], items: Sequence[Any]) -> None:
-        board, stop_on_error = self._board, self.specs[order.stream].stop_on_error
+    def _run_calls(self, order: Run, call: Callable[[Any], Any], items: Sequence[Any]) -> None:
+        """Carefully at first; and throughout, if the function returns one object twice, as a reused buffer."""
+        board, spec = self._board, self.specs[order.stream]
         words, gate, shelf = board.words, board.gate, board.shelf
+        may_hurry = order.count > CAREFUL_CHUNK and spec.style != "submit" and spec.retries
         n_done = n_failed = n_bytes = 0
         is_shelving = self._is_slot
-        for item in items:
+        rest, last = iter(items), None
+        for item in rest:
             words[0] = n_done
-            if not gate[n_done]:
+            if gate[n_done] < 0:
                 break
             try:
-                kind, parts = self._pack_value(call(item))
+                kind, parts = self._pack_value(value := call(item))
             except BaseException as error:
-                kind, parts = ERROR, [self._pack_error(error)]
+                kind, parts, value = ERROR, [self._pack_error(error)], None
+            if self._is_fork:
+                os._exit(0)
             entry = _entry(kind, n_done, parts)
             if self._warned:
                 entry += self._warnings()
             n_done += 1
             n_failed += kind == ERROR
-            if n_done == order.count or (n_failed and stop_on_error):
+            if n_done == order.count or (n_failed and spec.stop_on_error):
                 return self._report(order, n_done, n_failed, entry, is_last=True)
             size = size_of(entry)
             is_shelving = (
@@ -219,37 +222,46 @@ class Runner:
                 board.commit(n_done, n_failed, n_bytes)
             else:
                 self._report(order, n_done, n_failed, entry, is_last=False)
+            if may_hurry and n_done == 2 and (value is not last or type(value) in ATOMS):
+                return self._run_tightly(order, call, rest, n_done, n_failed)
+            last = value
         self._report(order, n_done, n_failed, [], is_last=True)
 
-    def _run_tightly(self, order: Run, call: Callable[[Any], Any], items: Sequence[Any]) -> None:
-        words, stop_on_error = self._board.words, self.specs[order.stream].stop_on_error
+    def _run_tightly(
+        self, order: Run, call: Callable[[Any], Any], items: Iterator[Any], first: int, n_failed: int
+    ) -> None:
+        position, stop_on_error = self._board.unsigned, self.specs[order.stream].stop_on_error
         values: list[Any] = []
         errors: dict[int, bytes] = {}
-        calls = zip(_positions(), compress(items, self._board.gate), strict=False)
-        while not (errors and stop_on_error):
-            try:
-                for words[0], item in calls:
+        with suppress(ValueError):  # from storing the position: the gate is closed
+            for position[0], item in zip(self._board.gate[first:], items, strict=False):
+                try:
                     values.append(call(item))
-                break
-            except BaseException as error:
-                errors[len(values)] = self._pack_error(error)
-                values.append(None)
-        words[0] = PACKING
-        parts, n_failed = self._pack_all(values, errors)
+                except BaseException as error:
+                    errors[first + len(values)] = self._pack_error(error)
+                    values.append(None)
+                    if stop_on_error:
+                        break
+        if self._is_fork:
+            os._exit(0)
+        self._board.words[0] = PACKING
+        parts = self._pack_all(first, values, errors)
         if self._warned:
             parts += self._warnings()
-        self._report(order, len(values), n_failed, parts, is_last=True)
+        self._report(order, first + len(values), n_failed + len(errors), parts, is_last=True)
 
-    def _pack_all(self, values: list[Any], errors: dict[int, bytes]) -> tuple[list[Buffer], int]:
-        try:
-            whole = _entry(VALUES, 0, self._packer.pack(values, plain_only=True))
-            failed = [part for position, error in errors.items() for part in _entry(ERROR, position, [error])]
-            return [*whole, b"".join(failed)], len(errors)
-        except Exception:
-            parts: list[Buffer] = []
-        n_failed = 0
-        for position, value in enumerate(values):
+    def _pack_all(self, first: int, values: list[Any], errors: dict[int, bytes]) -> list[Buffer]:
+        """Values that cannot be pickled join the `errors`."""
+        with suppress(Exception):
+            whole = _entry(VALUES, first, self._packer.pack(values, plain_only=True))
+            return [
+                *whole,
+                b"".join(part for at, error in errors.items() for part in _entry(ERROR, at, [error])),
+            ]
+        parts: list[Buffer] = []
+        for position, value in enumerate(values, first):
             kind, packed = (ERROR, [errors[position]]) if position in errors else self._pack_value(value)
-            n_failed += kind == ERROR
+            if kind == ERROR:
+                errors[position] = b""
             parts += _entry(kind, position, packed)
-        return [b"".join(parts)], n_failed
+        return [b"".join(parts)]

@@ -1,14 +1,18 @@
 """One chunk while a slot runs it: passing on its outcomes, and watching its position."""
 
+import logging
+import math
+import os
 import time
 from collections.abc import Callable
 
 from farmcore.units import format_time
 from farmcore.wire.frames import LARGE
-from farmcore.wire.messages import Aborted, Buffer, Cause, Done, Message, Parts, Run, Shortened, Spec
+from farmcore.wire.messages import Aborted, Buffer, Cause, Done, Logged, Message, Parts, Run, Shortened, Spec
 from farmcore.worker.board import LOADING, PACKING, UNPACKING
 from farmcore.worker.process import SlotProcess
 
+_SLOW_LOAD_S = 60
 _SETTLE_S = 0.005
 """After so long the slot sees a closed gate, so the position can no longer move on."""
 
@@ -26,8 +30,12 @@ class Running:
         self.is_closed = False
         """The gate is closed: the chunk is to end with the call that it is in."""
         self.due = now + min(0.05, order.patience_s or 1, spec.call_timeout_s or 1)
-        allowed = spec.max_calls_per_slot - slot.n_calls if spec.max_calls_per_slot else order.count
-        slot.board.reset(order.count, max(1, min(order.count, allowed)))
+        slot.board.reset(order.count)
+        if (
+            spec.max_calls_per_slot
+            and (allowed := max(1, spec.max_calls_per_slot - slot.n_calls)) < order.count
+        ):
+            slot.board.close_gate(allowed, order.count)
 
     def report(self, done: Done, payload: Buffer) -> None:
         """Pass on the slot's own report, behind what it had shelved."""
@@ -75,7 +83,7 @@ class Running:
 
     def close(self, now: float, doomed: range = range(0)) -> None:
         """Start no further call, and kill the running one if it is among `doomed`."""
-        self.slot.board.close_gate(self.order.count)
+        self.slot.board.close_gate(0, self.order.count)
         self.is_closed, self.due = True, now + _SETTLE_S
         if doomed:
             self._doomed.append(doomed)
@@ -94,10 +102,14 @@ class Running:
             len(doomed) >= self.order.count or (in_call and position in doomed) for doomed in self._doomed
         ):
             return "killed", "was killed on request"
+        if timeout and (in_call or position == UNPACKING) and now - self._since >= timeout:
+            return "timeout", f"was killed after its call_timeout of {format_time(timeout)}"
+        if position == LOADING and now - self._since > _SLOW_LOAD_S:
+            self._since = math.inf  # say so once
+            text = f"A slot on {os.uname().nodename} has been loading {self.spec.label} and its imports for a minute"
+            self._send(Logged("hpcfarm", logging.WARNING, text), [])
         if not in_call:
             return None
-        if timeout and now - self._since >= timeout:
-            return "timeout", f"was killed after its call_timeout of {format_time(timeout)}"
         if not self.is_closed:
             if 0 < self.order.patience_s < self._elapsed():
                 self.close(now)
@@ -109,7 +121,7 @@ class Running:
     def abort(self, cause: Cause, text: str) -> None:
         """Report the end of a chunk whose slot is dead, after `collect`."""
         position = self.slot.board.words[0]
-        if cause == "crash" and position < 0:
+        if cause in ("crash", "timeout") and position < 0:
             causes: dict[int, tuple[Cause, str]] = {
                 LOADING: ("load_crash", "while it loaded the function and the common data"),
                 UNPACKING: ("arguments_crash", "while it loaded the call's arguments"),

@@ -164,6 +164,7 @@ def main() -> None:
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     line, files = _FlushingLine(line_fd), socket.socket(fileno=files_fd)
     runner = Runner(Board(board_fd), line, is_slot=True)
+    os.register_at_fork(after_in_child=runner.forked)
     logging.lastResort = _Forwarder(line)
     warnings.showwarning = runner.show_warning
     warnings.filterwarnings("always", append=True)

@@ -35,7 +35,7 @@ class Sleeper:
         while messages := self.connection.exchange(time.monotonic()):
             for message, payload in messages:
                 if isinstance(message, m.Run):
-                    self.chunks.append((message, unpack(payload)[2]))
+                    self.chunks.append((message, unpack(payload)[1][2]))
                     if len(self.chunks) == 1:
                         self.begin()
                 elif isinstance(message, m.Leave):

@@ -330,3 +330,40 @@ def test_a_notebook_can_redefine_and_run_again(tmp_path):
     nbclient.execute(notebook, cwd=str(tmp_path))
     outputs = str(notebook.cells[-1].outputs)
     assert "from afar" in outputs and "[-5]" in outputs and "text/html" in outputs
+
+
+def test_each_submit_has_its_own_copy_of_its_arguments(farm):
+    class Counter:
+        n = 0
+
+    def bump(holder):
+        holder["counter"].n += 1
+        return holder["counter"]
+
+    counter = Counter()
+    results = [future.result() for future in [farm.submit(bump, {"counter": counter}) for _ in range(500)]]
+    assert {(type(each), each.n) for each in results} == {(Counter, 1)}
+
+
+def test_calls_that_a_slot_hands_back_can_be_cancelled_again(new_farm, tmp_path):
+    farm = new_farm(cores=1)
+    cf.wait([farm.submit(wait_for_file, tmp_path) for _ in range(300)])  # known to be short by now
+    futures = [farm.submit(wait_for_file, tmp_path / "go") for _ in range(100)]
+    wait_until(lambda: futures[0].running() and not any(future.running() for future in futures[1:]))
+    farm.shutdown(wait=False, cancel_futures=True)
+    wait_until(lambda: all(future.cancelled() for future in futures[1:]))
+
+
+def test_a_callback_that_would_wait_for_its_farm_is_told_so(farm, tmp_path, caplog):
+    future = farm.submit(wait_for_file, tmp_path / "go")
+    future.add_done_callback(lambda _: farm.submit(abs, 1).result())
+    (tmp_path / "go").touch()
+    wait_until(lambda: "cannot wait for that farm" in caplog.text)
+    assert farm.submit(abs, -1).result() == 1
+
+
+def test_calls_follow_the_programs_working_folder(new_farm, tmp_path, monkeypatch):
+    farm, first = new_farm(cores=1), os.getcwd()
+    for folder in (first, str(tmp_path), first):
+        monkeypatch.chdir(folder)
+        assert farm.submit(os.getcwd).result() == farm.run(lambda _: os.getcwd(), [0])[0] == folder

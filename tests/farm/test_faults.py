@@ -117,6 +117,16 @@ def test_a_forked_child_that_exits_does_not_go_on_with_the_chunk(farm):
     assert farm.run(step, range(20)) == list(range(20))
 
 
+@pytest.mark.parametrize("n", [10, 100_000])
+def test_a_forked_child_that_returns_gives_no_result(farm, n):
+    def step(i):
+        if i == n - 5:
+            return os.waitpid(pid, 0)[1] + i if (pid := os.fork()) else "the child's"
+        return i
+
+    assert farm.run(step, range(n)) == list(range(n))
+
+
 def kill_own_worker_once(flag):
     try:
         open(flag, "x").close()

@@ -11,7 +11,7 @@ import numpy
 import pandas
 import pytest
 
-from farmcore import NOT_RUN, CallsFailed, FarmWarning, Summary, current_call, read_checkpoint
+from farmcore import NOT_RUN, CallsFailed, FarmWarning, Resources, Summary, current_call, read_checkpoint
 from tests.support import lines_of, of_kind, record_events, wait_until
 
 GENERATOR = numpy.random.default_rng(1)
@@ -127,7 +127,10 @@ def test_common_data_is_one_copy_on_a_worker_and_is_dropped_when_unused(new_farm
     def shared_files(*_, **__):
         time.sleep(0.05)
         with open("/proc/self/maps") as maps:
-            return {line.split()[4] for line in maps if "memfd:hpcfarm" in line and " r--s " in line}
+            shared = [line.replace("-", " ", 1).split() for line in maps if "memfd:hpcfarm" in line]
+        return {
+            inode for start, end, _, _, _, inode, *_ in shared if int(end, 16) - int(start, 16) >= 8_000_000
+        }
 
     farm = new_farm(cores=3)
     options = farm.options(common={"data": numpy.ones(1_000_000)})
@@ -230,6 +233,8 @@ def test_unseeded_slots_never_share_a_stream(farm):
 def test_a_global_generator_is_refused_by_name(farm):
     with pytest.raises(ValueError, match="global 'GENERATOR'"):
         farm.submit(lambda: GENERATOR.random())
+    with pytest.raises(ValueError, match="default argument"):
+        farm.run(lambda x, rng=GENERATOR: rng.random(), [1])
 
 
 def test_until_feeds_results_back_with_a_stream_for_each_round(any_farm):
@@ -261,3 +266,20 @@ def test_a_checkpoint_redoes_only_missing_and_failed_calls_and_rounds(any_farm, 
     (tmp_path / "mended").touch()
     assert run() == run() == [5, 15, 25]
     assert sorted(map(int, lines_of(tmp_path / "log"))) == [n + k for n in (0, 10, 20) for k in range(5)]
+
+
+def test_a_reused_result_buffer_gives_each_calls_own_value(any_farm):
+    buffer = [0]
+
+    def fill(i):
+        buffer[0] = i
+        return buffer
+
+    assert any_farm.run(fill, range(20_000)) == [[i] for i in range(20_000)]
+
+
+def test_values_from_arrays_work_as_options(farm):
+    options = {"retries": 10**20, "chunk_size": numpy.int64(2), "label": "caf\udce9", "seed": numpy.int8(1)}
+    assert farm.run(abs, [-1], needs=Resources(cores=numpy.int64(1), account=numpy.str_("a")), **options) == [
+        1
+    ]

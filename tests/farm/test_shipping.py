@@ -66,16 +66,19 @@ def test_own_modules_work_where_the_job_cannot_see_them(tmp_path):
 
 def test_edits_take_effect_on_the_next_call_to_a_warm_farm(tmp_path):
     module = """
+        import math as maths
         SCALE, TABLE = 1, {"k": 1}
+        def settings(_): return maths.__name__, Model._weights
+        def size(): return len(TABLE)
         class Model:
-            bias = 0
+            bias, _weights = 0, []
             def predict(self, x): return x * SCALE + self.bias
         def helper(x): return x * SCALE * TABLE["k"]
         def f(x): return helper(x)
     """
     write_files(tmp_path, {"mine.py": module})
     script = """
-        import mine
+        import cmath, mine
         def both(fn, x=1):
             a, b = farm.submit(fn, x).result(), farm.run(fn, [x])[0]
             assert a == b == fn(x), (a, b, fn(x))
@@ -105,9 +108,26 @@ def test_edits_take_effect_on_the_next_call_to_a_warm_farm(tmp_path):
         assert both(mine.f) == 6
         mine.Model.bias, mine.SCALE = 5, 4
         assert both(lambda model: model.predict(1), mine.Model()) == 9
-        mine.helper = lambda x: "patched"
+        helper, mine.helper = mine.helper, lambda x: "patched"
         assert both(mine.f) == "patched"
         assert farm.submit(os.getpid).result() == slot
+
+        mine.helper = helper
+        assert both(mine.f) == 12
+        mine.maths, mine.Model._weights = cmath, [7]
+        assert both(mine.settings) == ("cmath", [7])
+        mine.TABLE.update(dict.fromkeys(range(50_000)))
+        assert both(lambda fn: fn(), mine.size) == 50_001
+        mine.helper = lambda x: "patched"
+
+        steps = {"only": lambda: "old"}
+        def step(_): return steps["only"]()
+        def action(): return "old"
+        steps["only"] = action
+        assert both(step) == "old"
+        def action(): return "new"
+        steps["only"] = action
+        assert both(step) == "new"
 
         open("mine.py", "w").write("def f(x): return 'new'")
         assert both(mine.f) == "patched"
@@ -132,6 +152,14 @@ def test_a_function_is_as_it_was_when_it_was_submitted(tmp_path):
             mine.K = -k
             futures += farm.submit(get), farm.submit(mine.f)
         assert [f.result() for f in futures] == [x for k in range(50) for x in (k, -k)]
+        class Reader:
+            def read(self): return k
+        def through_class(_): return Reader().read()
+        maps = []
+        for k in (1, 2, 1):
+            assert farm.submit(through_class, 0).result() == k
+            maps.append(farm.map(through_class, range(5), buffersize=1))
+        assert list(zip(*maps)) == [(1, 2, 1)] * 5
         assert farm.submit(edited.f).result() == "as imported"
     """
     run_script(tmp_path, HEAD + script)
