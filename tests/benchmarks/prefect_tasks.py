@@ -3,7 +3,7 @@
     python -m tests.benchmarks.prefect_tasks [NAME...]
 
 `map`, `submit` and `chunks` run by default. `long`, 50,000 tasks, takes minutes and runs only by name.
-PREFECT_BENCH_SCALE=0.1 tries everything at a tenth of the size.
+BENCH_SCALE=0.1 tries everything at a tenth of the size.
 """
 
 import json
@@ -17,8 +17,8 @@ from pathlib import Path
 
 from tests.prefect_runner.server import Server, running_server, wait_for
 
-SCALE = float(os.environ.get("PREFECT_BENCH_SCALE", 1))
-N, N_LONG, N_ITEMS = (int(n * SCALE) for n in (500, 50_000, 1_000_000))
+SCALE = float(os.environ.get("BENCH_SCALE", 1))
+N, N_PEER, N_LONG, N_ITEMS = (int(n * SCALE) for n in (500, 250, 50_000, 1_000_000))
 PEERS = {"DaskTaskRunner": 20, "ProcessPoolTaskRunner": 15}
 BATCHED = {
     f"PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_{name}": value
@@ -33,6 +33,10 @@ def increment(x):
 def process_id(_):
     time.sleep(0.3)
     return os.getpid()
+
+
+def size_for(runner):
+    return N_PEER if runner in PEERS else N
 
 
 def make_runner(name):
@@ -53,7 +57,7 @@ def make_runner(name):
     return HPCTaskRunner(scheduler="local", max_jobs=2, cores=1)
 
 
-def measure(modes):
+def measure(modes, size):
     """The body of the flow: the seconds until the results are back, and until the server has them all."""
     from prefect import runtime, task
 
@@ -74,7 +78,7 @@ def measure(modes):
     wait_for_server()
     for mode in modes:
         start = time.perf_counter()
-        n, details = WORK[mode](task(increment))
+        n, details = WORK[mode](task(increment), size)
         back = time.perf_counter() - start
         n_runs += n
         wait_for_server()
@@ -87,18 +91,18 @@ def check(results, n):
         raise SystemExit("wrong results")
 
 
-def by_map(task):
-    check(task.map(range(N)).result(), N)
-    return N, None
+def by_map(task, n):
+    check(task.map(range(n)).result(), n)
+    return n, None
 
 
-def by_submit(task):
-    futures = [task.submit(x) for x in range(N)]
-    check([future.result() for future in futures], N)
-    return N, None
+def by_submit(task, n):
+    futures = [task.submit(x) for x in range(n)]
+    check([future.result() for future in futures], n)
+    return n, None
 
 
-def in_chunks(task):
+def in_chunks(task, _):
     from prefect_hpcfarm import chunked
 
     with chunked(10_000):
@@ -106,7 +110,7 @@ def in_chunks(task):
     return -(-N_ITEMS // 10_000), None
 
 
-def long_map(task):
+def long_map(task, _):
     """Also gives the rate of each fifth, from the time at which its last result arrived."""
     marks, fifth = [time.perf_counter()], N_LONG // 5
     futures = task.map(range(N_LONG))
@@ -143,9 +147,9 @@ def compare(server, modes):
             ("back", "results back in the flow", PEERS),
             ("recorded", "all Completed on a default server", dict.fromkeys(PEERS, 2)),
         ):
-            rates = {runner: N / times[runner][mode][key] for runner in times}
+            rates = {runner: size_for(runner) / times[runner][mode][key] for runner in times}
             row(
-                f"Prefect, {N} trivial tasks by {mode}: {what}",
+                f"Prefect, {N} trivial tasks (peers: {N_PEER}) by {mode}: {what}",
                 "tasks/s",
                 rates.pop("hpcfarm"),
                 rates,
@@ -173,7 +177,11 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--flow"]:
         from prefect import flow
 
-        print(json.dumps(flow(measure, task_runner=make_runner(sys.argv[2]))(sys.argv[3:])))
+        print(
+            json.dumps(
+                flow(measure, task_runner=make_runner(sys.argv[2]))(sys.argv[3:], size_for(sys.argv[2]))
+            )
+        )
     elif unknown := set(sys.argv[1:]) - set(WORK):
         sys.exit(f"No such benchmark: {', '.join(unknown)}. There are: {', '.join(WORK)}")
     else:
