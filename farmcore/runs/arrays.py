@@ -14,9 +14,9 @@ def array_parts(value: Any) -> list[Any] | None:
     if numpy and type(value) in (numpy.ndarray, numpy.memmap, numpy.recarray):
         return ["array", str(value.dtype), value.shape, _elements(numpy, numpy.asarray(value))]
     if pandas and isinstance(value, pandas.DataFrame):
-        return ["table", value.columns, value.index, [_column(column) for _, column in value.items()]]
+        return ["table", value.columns, value.index, value.attrs, [_column(c) for _, c in value.items()]]
     if pandas and isinstance(value, pandas.Series):
-        return ["series", value.name, value.index, _column(value)]
+        return ["series", value.name, value.index, value.attrs, _column(value)]
     if pandas and isinstance(value, pandas.Index):
         return ["index", list(value.names), _column(value)]
     if torch and isinstance(value, torch.Tensor):  # its pickle holds a memory address

@@ -5,40 +5,34 @@ Here a value is hashed by its content, the user's own code by what it does and r
 its name. What cannot be pickled, such as a lock, counts by its type alone.
 """
 
-import copyreg
-import enum
-import functools
 import hashlib
 import marshal
 import operator
-import os
 import sys
 import types
-import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 from farmcore.runs import bytecode
 from farmcore.runs.arrays import array_parts, stacked
+from farmcore.runs.ingredients import find_named, ingredients, is_library_wrapper
+from farmcore.wire.modules import nested_code
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _PLAIN = _ATOMS | {list, tuple}
 _BATCH = 4096
 _MARSHAL_VERSION = 2  # the last that does not tell shared or interned objects from equal ones
 _SHORT = 256
-_OPAQUE = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet, type(os.environ))
 _METHODS = (types.FunctionType, classmethod, staticmethod, property)
-_CLASS_DATA = ("_member_map_", "__pydantic_fields__")
+_CLASS_DATA = ("_member_map_", "__pydantic_fields__", "__struct_defaults__")
 _PLACES = ("__file__", "__name__")
+_REFLECTIVE = ("globals", "eval", "exec")
 
 
-def find_named(module: str, qualname: str) -> Any:
-    """What a loaded module holds under this name, or None."""
-    found: Any = sys.modules.get(module)
-    for name in qualname.split("."):
-        found = getattr(found, name, None)
-    return found
+def _public_home(module: str) -> str:
+    """Without the private submodules, between which a package's versions move things."""
+    return module.partition("._")[0]
 
 
 def _hash(*pieces: bytes) -> bytes:
@@ -127,7 +121,7 @@ class Fingerprint:
             return self._module(value)
         if (parts := array_parts(value)) is not None:
             return self._all(*parts)
-        return self._all(kind, *_ingredients(value))
+        return self._all(kind, *ingredients(value))
 
     def _sequence(self, tag: str, items: list[Any] | tuple[Any, ...]) -> bytes:
         digest = hashlib.sha256(tag.encode())
@@ -147,16 +141,18 @@ class Fingerprint:
 
     def _class(self, cls: type) -> bytes:
         if not bytecode.is_own(cls.__module__):
-            return self._all("installed", cls.__module__.partition(".")[0], cls.__qualname__)
-        self.classes.setdefault((cls.__module__, cls.__qualname__), []).append(cls)
+            return self._all("installed", _public_home(cls.__module__), cls.__qualname__)
+        namesakes = self.classes.setdefault((cls.__module__, cls.__qualname__), [])
+        namesakes.append(cls)
+        place = (cls.__module__, cls.__qualname__, len(namesakes))
         # Python and libraries keep caches, addresses and line numbers under names like _x_ and __x__.
         body = {
             name: member
             for name, member in vars(cls).items()
-            if isinstance(member, _METHODS) or name in _CLASS_DATA or not name[0] == name[-1] == "_"
-        }
-        self._later(id(cls), cls.__qualname__, (cls.__bases__, body))
-        return self._all("class", cls.__qualname__)
+            if not name[0] == name[-1] == "_" or isinstance(member, _METHODS) or is_library_wrapper(member)
+        } | {name: getattr(cls, name) for name in _CLASS_DATA if hasattr(cls, name)}
+        self._later(id(cls), cls.__qualname__, (place, type(cls), cls.__bases__, body))
+        return self._all("class", place)
 
     def _module(self, module: types.ModuleType) -> bytes:
         if not bytecode.is_own(module.__name__):
@@ -170,15 +166,21 @@ class Fingerprint:
         if bytecode.is_own(home):
             self._reach_globals(fn)
             self._reach_imports(fn.__code__, fn.__globals__.get("__package__"))
-            body: object = bytecode.outline(fn.__code__)
+            self._reach_loaded(fn)
+            body: object = (home, bytecode.outline(fn.__code__))
         elif not bytecode.is_own(fn.__module__) and find_named(fn.__module__, fn.__qualname__) is fn:
-            return self._all("installed", fn.__module__.partition(".")[0], fn.__qualname__)
+            return self._all("installed", _public_home(fn.__module__), fn.__qualname__)
+        elif fn.__code__.co_filename.startswith("<"):  # compiled from text, such as a formula
+            body = (home, bytecode.outline(fn.__code__))
         else:  # made by a library, such as a decorator's wrapper: what it closes over is the user's
             body = (home, fn.__code__.co_qualname)
         return self._all(body, fn.__defaults__, fn.__kwdefaults__, fn.__closure__, vars(fn))
 
     def _reach_globals(self, fn: types.FunctionType) -> None:
+        home = fn.__globals__.get("__name__", "")
         for name, *attributes in bytecode.global_names(fn.__code__):
+            if name in _REFLECTIVE and home != "__main__":  # of a script, only what is named travels
+                self._of(sys.modules.get(home))
             if name not in fn.__globals__ or name in _PLACES:
                 continue
             value = fn.__globals__[name]
@@ -188,7 +190,16 @@ class Fingerprint:
                     break
                 name, value = f"{name}.{attribute}", None if attribute in _PLACES else vars(value)[attribute]
             label = f"{name} as used by {fn.__qualname__}"
-            self._later((id(fn.__globals__), label), label, value)
+            self._later((id(fn.__globals__), label), label, (home, value))
+
+    def _reach_loaded(self, fn: types.FunctionType) -> None:
+        """The script may have set values in a module that the function imports, and calls get those."""
+        used = {name for code in nested_code(fn.__code__) for name in code.co_names}.difference(_PLACES)
+        for home in bytecode.imported_names(fn.__code__, fn.__globals__.get("__package__")):
+            if (module := sys.modules.get(home)) and bytecode.is_own(home):
+                for name in sorted(used.intersection(vars(module))):
+                    if not isinstance(value := vars(module)[name], types.ModuleType):
+                        self._later((home, name), f"{home}.{name}", value)
 
     def _reach_imports(self, code: types.CodeType, package: str | None) -> None:
         """A module that a function imports may not be loaded here, so all of its source counts."""
@@ -196,55 +207,3 @@ class Fingerprint:
             if name not in self._noted and (found := bytecode.own_module_code(name)):
                 self._later(name, f"module {name}", bytecode.outline(found[0]))
                 self._reach_imports(*found)
-
-
-def _ingredients(value: Any) -> Iterable[Any]:
-    """What an object is made of, apart from its type."""
-    if isinstance(value, _OPAQUE) or _is_shared_generator(value):
-        return []
-    if isinstance(value, enum.Enum):
-        return value.name, value.value
-    if isinstance(value, types.CellType):
-        return [] if value == types.CellType() else [value.cell_contents]
-    if isinstance(value, types.MethodType):
-        return value.__func__, value.__self__
-    if isinstance(value, property):
-        return value.fget, value.fset, value.fdel
-    if isinstance(value, classmethod | staticmethod):
-        return [value.__func__]
-    if isinstance(value, functools.cached_property):
-        return [value.func]
-    if isinstance(value, memoryview):
-        return value.format, value.shape, value.tobytes()
-    if _is_library_wrapper(value):
-        return [value.__wrapped__]
-    return _reduced(value)
-
-
-def _is_shared_generator(value: Any) -> bool:
-    """Each process seeds these anew. `from random import gauss` reaches one, as do SciPy's distributions."""
-    return value is find_named("random", "random.__self__") or value is find_named(
-        "numpy.random", "random.__self__"
-    )
-
-
-def _is_library_wrapper(value: Any) -> bool:
-    """A cache, compiler or task around a function: its own state is counters and ids."""
-    if not callable(value) or isinstance(value, functools.partial):
-        return False
-    return "__wrapped__" in getattr(value, "__dict__", ()) and not bytecode.is_own(type(value).__module__)
-
-
-def _reduced(value: Any) -> Iterable[Any]:
-    reducer: Callable[[Any], Any] | None = copyreg.dispatch_table.get(type(value))
-    try:
-        recipe = reducer(value) if reducer else value.__reduce_ex__(4)
-    except RecursionError:
-        raise
-    except Exception:
-        return []
-    if isinstance(recipe, str):
-        return getattr(value, "__module__", None), recipe
-    maker, arguments, state, items, pairs = (*recipe, None, None, None)[:5]
-    in_order = list if hasattr(value, "move_to_end") else dict
-    return maker, arguments, state, list(items or ()), in_order(pairs or ())

@@ -14,7 +14,7 @@ from typing import Any
 
 import cloudpickle
 
-from farmcore.runs.fingerprint import find_named
+from farmcore.runs.ingredients import find_named
 
 Name = tuple[str, str]
 

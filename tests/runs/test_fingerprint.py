@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+import types
 
 import numpy as np
 import pandas as pd
@@ -151,6 +152,44 @@ def test_a_change_in_what_the_function_reaches_is_found_and_named(edited, old, n
 @pytest.mark.parametrize(("old", "new"), [("2, 5", "2, 6"), ("23", "24"), ("(v, n", "(\nv,\n n")])
 def test_other_changes_do_not_count(edited, old, new):
     assert edited().digest == edited(old, new).digest
+
+
+DYNAMIC = "def make(k):\n class A: v = k\n return A\nA, B = make(1), make(2)"
+
+
+@pytest.mark.parametrize(
+    ("source", "old", "new"),
+    [
+        ("from xml.@@ import parse as it", "dom.minidom", "etree.ElementTree"),
+        ("from xml.@@ import Element as it", "dom.minidom", "etree.ElementTree"),
+        ("import one, two; it = @@", "one.Model(), two.Model()", "two.Model(), one.Model()"),
+        ("import one, two; it = @@", "one.get, two.get", "two.get, one.get"),
+        ("import one; one.K = @@\ndef it(): from one import K; return K", "3", "4"),
+        ("import one; one.K = @@\ndef it(): import one; return one.get()", "3", "4"),
+        ("import one; one.K = @@; it = one.look_up", "3", "4"),
+        (DYNAMIC + "; it = @@", "A(), B()", "B(), A()"),
+        ("class M(type):\n def k(cls): return @@\nclass it(metaclass=M): pass", "1", "2"),
+        ("import functools\nclass it:\n @functools.cache\n def __call__(self): return @@", "1", "2"),
+        ("class A:\n def __getstate__(self): raise TypeError\nit = A(); it.k = @@", "1", "2"),
+        ("import msgspec\nclass it(msgspec.Struct): k: int = @@", "1", "2"),
+        ("import numpy; it = numpy.frompyfunc(lambda x: x + @@, 1, 1)", "1", "2"),
+        ("import numpy; it = eval('lambda x: x + @@', dict(vars(numpy)))", "1", "2"),
+        ("import pandas; it = pandas.DataFrame(); it.attrs['unit'] = @@", "'m'", "'km'"),
+        ("import struct; it = struct.Struct(@@)", "'i'", "'f'"),
+        ("it = compile('x + @@', 'formula', 'eval')", "1", "2"),
+        ("it = {'a': @@}.values()", "1", "2"),
+    ],
+)
+def test_a_change_in_an_unusual_place_is_found(monkeypatch, source, old, new):
+    def fingerprint(text):
+        for k, name in enumerate(["one", "two"]):
+            monkeypatch.setitem(sys.modules, name, module := types.ModuleType(name))
+            functions = "def get(): return K\ndef look_up(name): return globals()[name]"
+            exec(f"K = {k}\nclass Model: k = K\n{functions}", vars(module))
+        exec(source.replace("@@", text), space := {"__name__": "__main__"})
+        return digest(space["it"])
+
+    assert fingerprint(old) == fingerprint(old) != fingerprint(new)
 
 
 atoms = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
