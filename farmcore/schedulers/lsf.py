@@ -88,6 +88,8 @@ class Lsf(BatchScheduler):
             return {}
         if not records and "-a" in arguments and not re.search(_NONE_FOUND, outcome.text):
             raise Unavailable(f"bjobs neither listed the jobs nor said that they are gone. {outcome}")
+        if not all(record.get("STAT") or re.search(_NONE_FOUND, str(record)) for record in records):
+            raise Unavailable(str(outcome))
         return {_id(record): _status(record) for record in records if record.get("STAT")}
 
     def listing(self, wholes: Sequence[str]) -> dict[str, JobStatus]:
@@ -119,7 +121,7 @@ def _status(record: dict[str, str]) -> JobStatus:
     if state in ("USUSP", "SSUSP"):
         return JobStatus("suspended", state)
     if state in ("RUN", "UNKWN"):  # the second means that LSF has lost touch with the host for now
-        left = re.match(r"(\d+):(\d+) L", record.get("TIME_LEFT", ""))
+        left = re.match(r"(\d+):(\d+)(:\d+)? L", record.get("TIME_LEFT", ""))
         return JobStatus("running", seconds_left=int(left[1]) * 3600 + int(left[2]) * 60 if left else None)
     reason = " ".join(record.get("PEND_REASON", "").split())
     if state == "PSUSP":

@@ -6,7 +6,7 @@ qstat's plain long form is read, not its JSON, which is invalid when a job's var
 import os
 import pwd
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -66,24 +66,34 @@ class PbsPro(BatchScheduler):
         return re.sub(r"\[\d+\]", "[]", job_id)
 
     def listing(self, wholes: Sequence[str]) -> dict[str, JobStatus]:
+        found = {job_id: self._status(job) for job_id, job in self.attributes(wholes).items()}
+        for job_id, status in found.items():  # a held array's waiting jobs still show as queued
+            array = found.get(self.whole(job_id), status)
+            if status.state == "pending" and array.cause == "unstartable":
+                found[job_id] = array
+        return found
+
+    def attributes(self, wholes: Sequence[str]) -> dict[str, dict[str, str]]:
+        """What qstat says of each job of these arrays, with the keys in lower case."""
         outcome = self.run(["qstat", "-f", "-t", *self.history_flags, *wholes])
         if self.history_flags and "not configured to maintain job history" in outcome.text:
             self.history_flags = ()
-            return self.listing(wholes)
+            return self.attributes(wholes)
         errors = outcome._replace(out="")
         if outcome.code and (self.is_temporary(errors) or not re.search(self.already_gone, outcome.err)):
             raise Unavailable(str(errors))
-        found = {}
-        for block in re.split(r"^Job Id: *", outcome.out.replace("\n\t", ""), flags=re.MULTILINE)[1:]:
-            pairs = re.findall(r"^ +(\S+) = (.*)", block, re.MULTILINE)
-            found[block.split()[0]] = self._status({key.lower(): value for key, value in pairs})
-        return self._as_submitted(found, wholes)
+        blocks = re.split(r"^Job Id: *", outcome.out.replace("\n\t", ""), flags=re.MULTILINE)[1:]
+        ids = self._spelt_as([block.split()[0] for block in blocks], wholes)
+        return {
+            job_id: {key.lower(): value for key, value in re.findall(r"(?m)^ +(\S+) = (.*)", block)}
+            for job_id, block in zip(ids, blocks, strict=True)
+        }
 
-    def _as_submitted(self, found: dict[str, JobStatus], wholes: Sequence[str]) -> dict[str, JobStatus]:
-        """qstat may spell the server's name longer or shorter than qsub did."""
-        servers = {number: dot + server for number, dot, server in (w.partition(".") for w in wholes)}
-        numbers = {job_id: job_id.partition(".")[0] for job_id in found}
-        return {n + servers.get(self.whole(n), ""): found[job_id] for job_id, n in numbers.items()}
+    def _spelt_as(self, ids: Iterable[str], known: Iterable[str]) -> list[str]:
+        """qstat and qselect may spell the server's name longer or shorter than qsub did."""
+        servers = {self.whole(n): dot + server for n, dot, server in (one.partition(".") for one in known)}
+        parts = (job_id.partition(".") for job_id in ids)
+        return [n + servers.get(self.whole(n), dot + server) for n, dot, server in parts]
 
     def _status(self, job: dict[str, str]) -> JobStatus:
         state, comment = job.get("job_state", ""), job.get("comment", "")
@@ -100,11 +110,17 @@ class PbsPro(BatchScheduler):
             return JobStatus("running", seconds_left=limit - used if limit else None)
         if state in ("S", "U"):
             return JobStatus("suspended", comment)
-        if state == "H" or "Can Never Run" in comment:
+        # Torque also holds jobs while it sets up their array or keeps to a slot limit, under none of these.
+        is_held = state == "H" and re.search("[uosp]", job.get("hold_types", ""))
+        if is_held or "Can Never Run" in comment:
             return JobStatus("ended", comment or "held", "unstartable")
         return JobStatus("pending", comment)
 
     def named(self, name: str) -> list[str]:
+        return self.select("-N", name)
+
+    def select(self, *filters: str) -> list[str]:
+        """The user's live jobs that pass these options of qselect."""
         user = pwd.getpwuid(os.getuid()).pw_name
-        output = self.run(["qselect", "-N", name, "-u", user, "-s", self.live_states]).checked()
-        return re.findall(r"^\d\S*", output, re.MULTILINE)
+        output = self.run(["qselect", *filters, "-u", user, "-s", self.live_states]).checked()
+        return self._spelt_as(re.findall(r"^\d\S*", output, re.MULTILINE), self._jobs)

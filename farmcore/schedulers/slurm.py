@@ -26,8 +26,9 @@ _ENDED: dict[str, Cause] = {
     "BOOT_FAIL": "node",
     "PREEMPTED": "preempted",
 }
+# Not InvalidAccount: Slurm 23.11 without accounting gives that reason for jobs that later run.
 _NEVER_STARTS = re.compile(
-    r"Partition(Config|TimeLimit)|JobHeld|held|DependencyNeverSatisfied|BadConstraints|Invalid(Account|QOS)"
+    r"Partition(Config|TimeLimit)|JobHeld|held|DependencyNeverSatisfied|BadConstraints|InvalidQOS"
     r"|NotAllowed|Max\w*Per(Job|Node)|QOSMin|MaxMemPerLimit"
 )
 

@@ -1,5 +1,6 @@
 """Torque. It has PBS Pro's commands, but other flags, resources and exit statuses."""
 
+import re
 from typing import ClassVar
 
 from farmcore.schedulers.base import Cause
@@ -21,3 +22,13 @@ class Torque(PbsPro):
     live_states = "EHQRTW"
     causes: ClassVar[dict[int, Cause]] = {-11: "walltime", -10: "memory", 271: "cancelled"}
     history_flags = ()  # here -x means XML
+
+    def named(self, name: str) -> list[str]:
+        """The jobs of an array are named NAME-INDEX, which `qselect -N NAME` would miss."""
+        wholes = self._wholes(self.select())
+        return [
+            job_id
+            for job_id, job in (self.attributes(wholes) if wholes else {}).items()
+            if re.fullmatch(rf"{re.escape(name)}(-\d+)?", job.get("job_name", ""))
+            and job.get("job_state") != "C"
+        ]

@@ -148,6 +148,7 @@ def test_a_new_job_may_show_late_but_not_never(site):
         ("PENDING|5:00|0|Priority", "pending", "", None),
         ("PENDING|5:00|0|QOSMaxJobsPerUserLimit", "pending", "", None),
         ("PENDING|5:00|0|QOSMaxWallDurationPerJobLimit", "ended", "unstartable", None),
+        ("PENDING|5:00|0|InvalidAccount", "pending", "", None),
         ("SUSPENDED|5:00|0|None", "suspended", "", None),
         ("FAILED|5:00|9|JobLaunchFailure", "ended", "", 137),
         ("TIMEOUT|0:00|0|TimeLimit", "ended", "walltime", 0),
@@ -185,9 +186,51 @@ def test_a_forgotten_job_is_gone_while_the_others_are_still_listed(site):
 
 @on("lsf")
 def test_lsfs_silence_is_not_taken_for_jobs_that_are_gone(site):
-    site.stub("bjobs")
+    for body in ("", """echo '{"RECORDS": [{"JOBID": "7", "ERROR": "Internal library error"}]}'"""):
+        site.stub("bjobs", body)
+        with pytest.raises(Unavailable):
+            site.scheduler().status(["7"])
+
+
+@on("pbs", "torque")
+def test_another_process_finds_the_jobs_of_an_array_and_no_others(site):
+    scheduler, other = site.scheduler(directives="-h"), site.scheduler(directives="-h")
+    ids = scheduler.submit(request(scheduler, 2))
+    other.submit(request(other))
+    assert site.left_over(scheduler.folder.path) == ids
+
+
+def qstat(site, *jobs):
+    text = "".join(
+        f"Job Id: {job_id}\n    job_state = {state}\n    Hold_Types = {holds}\n\n"
+        for job_id, state, holds in jobs
+    )
+    site.stub("qstat", f"echo '{text}'")
+
+
+def test_torques_own_hold_on_a_new_array_is_waited_out(site):
+    qstat(site, ("7[1].head", "H", ""), ("7[2].head", "H", "u"))
+    found = site.scheduler(scheduler="torque").status(["7[1].head", "7[2].head"])
+    assert [status.state for status in found.values()] == ["pending", "ended"]
+
+
+def test_the_waiting_jobs_of_a_held_pbs_array_are_not_waited_for(site):
+    qstat(site, ("7[].head", "H", "s"), ("7[1].head", "R", "n"), ("7[2].head", "Q", "n"))
+    found = site.scheduler(scheduler="pbs").status(["7[1].head", "7[2].head"])
+    assert [(one.state, one.cause) for one in found.values()] == [("running", ""), ("ended", "unstartable")]
+
+
+def test_a_live_pbs_job_is_no_stray_under_a_longer_server_name(site, calls):
+    scheduler = site.scheduler(scheduler="pbs")
+    site.stub("qsub", "echo 7.head")
+    scheduler.submit(request(scheduler))
+    site.stub("qsub", "echo 'qsub: End of File' >&2; exit 1")
     with pytest.raises(Unavailable):
-        site.scheduler().status(["7"])
+        scheduler.submit(request(scheduler, first_job=2))
+    site.stub("qselect", "echo 7.head.site; echo 8.head.site")
+    site.stub("qdel")
+    scheduler.close()
+    assert calls("qdel") == ["qdel 8.head.site"]
 
 
 def test_5000_jobs_are_cancelled_by_array_or_in_batches(site, calls):

@@ -112,8 +112,13 @@ def state_of(job):
     return STATES.get(job["state"]) or ("C" if not PRO else "X" if job["index"] else "F")
 
 
+def name_of(job):
+    return f"{job['name']}-{job['index']}" if job["index"] and not PRO else job["name"]
+
+
 def show(job):
-    fields = {"Job_Name": job["name"], "job_state": state_of(job)}
+    fields = {"Job_Name": name_of(job), "job_state": state_of(job)}
+    fields["Hold_Types"] = "u" if job["state"] == "held" else "n"
     if job["walltime_s"]:
         fields["Resource_List.walltime"] = time.strftime("%H:%M:%S", time.gmtime(job["walltime_s"]))
     if "started" in job:
@@ -150,7 +155,7 @@ def qselect(words):
     if set(options["-s"][0]) - set("BEFHMQRSTUWX" if PRO else "CEHQRTW"):
         fail(2, "qselect: illegal -s value")
     for job in cluster.jobs():
-        if job["name"] == options["-N"][0] and state_of(job) in options["-s"][0]:
+        if name_of(job) in options.get("-N", [name_of(job)]) and state_of(job) in options["-s"][0]:
             print(full_id(job["number"], job["index"]))
 
 
