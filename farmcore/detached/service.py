@@ -1,5 +1,6 @@
 """Start, status, fetch and cancel, on the host that sees the run's folder. Each is safe to repeat."""
 
+import contextlib
 import os
 import shutil
 import sys
@@ -44,7 +45,9 @@ class Service:
                 self.folder.fetched.unlink(missing_ok=True)
                 return self._status(record), b""
             case requests.Locate():
-                return self._status(record), os.fsencode(self.folder.attempt(record).outcome)
+                status, attempt = self._status(record), self.folder.attempt(record)
+                _check_outcome(attempt, status)
+                return status, os.fsencode(attempt.outcome)
 
     def _record(self) -> Record | None:
         record = self.folder.record()
@@ -98,6 +101,8 @@ class Service:
     def _fetch(self, record: Record, unreduced: bool) -> tuple[RunStatus, bytes]:
         status, attempt = self._status(record), self.folder.attempt(record)
         path = attempt.results if unreduced else attempt.outcome
+        if not unreduced:
+            _check_outcome(attempt, status)
         if not status.is_live and path.exists():
             payload = path.read_bytes()
             if status.state == "done":
@@ -116,8 +121,9 @@ class Service:
             status = self._stop(record)
             if not remove:
                 return status
-            (self.folder.path / "record.json").unlink()
-        shutil.rmtree(self.folder.path, ignore_errors=True)
+            # The name is free at once, for a start that waits for the lock.
+            removed = self.folder.path.rename(self.folder.path.with_name(f".removed-{record.id}"))
+        shutil.rmtree(removed, ignore_errors=True)
         return self._absent()
 
     def _stop(self, record: Record) -> RunStatus:
@@ -138,9 +144,10 @@ class Service:
                 self._make_way(record, request)
                 record = None
             if record:
-                status = self._status(record, is_locked=True)
-                if status.is_live or (status.state == "done" and not status.n_errors):
-                    _set_deadline(self.folder.attempt(record), request.time_limit_s)
+                status, attempt = self._status(record, is_locked=True), self.folder.attempt(record)
+                is_complete = status.state == "done" and not status.n_errors and _has_outcome(attempt, status)
+                if status.is_live or is_complete:
+                    _set_deadline(attempt, request.time_limit_s)
                     return status
             record = self._prepare(record, request, work)
             launch.start(self.folder.attempt(record), request.job, self.settings, environ)
@@ -163,9 +170,9 @@ class Service:
         (self.folder.path / id).mkdir(mode=0o700, exist_ok=True)
         attempt = Attempt(RunFolder.create(str(self.folder.path / id)).path)
         write(attempt.work, work)
-        if request.items_file and not earlier:
-            shutil.copy(request.items_file, attempt.items)
-            (Path(request.items_file).parent.parent / "fetched").touch()
+        if request.items_file and not attempt.items.exists():
+            write(attempt.items, Path(request.items_file).read_bytes())
+            Folder(Path(request.items_file).parents[2]).fetched.touch()
         attempt.write_plan(Plan(self.settings, request.lease_s))
         _set_deadline(attempt, request.time_limit_s)
         attempt.lease.touch()
@@ -178,13 +185,30 @@ class Service:
             lease_s=request.lease_s,
         )
         self.folder.write_record(record)
-        for path in (attempt.results, attempt.reduced):
-            path.unlink(missing_ok=True)
+        if earlier:
+            self.folder.attempt(earlier).results.unlink(missing_ok=True)
+            self.folder.attempt(earlier).reduced.unlink(missing_ok=True)
         return record
 
 
 def _report(attempt: Attempt) -> Report:
     return read(attempt.report, Report) or Report(state="starting")
+
+
+def _has_outcome(attempt: Attempt, report: Report) -> bool:
+    """A network file system may show the master's last report before the file that it speaks of."""
+    with contextlib.suppress(FileNotFoundError):
+        os.listdir(attempt.path)  # makes an NFS client look afresh
+        return attempt.outcome.stat().st_size == report.n_bytes
+    return False
+
+
+def _check_outcome(attempt: Attempt, status: RunStatus) -> None:
+    if status.state == "done" and not _has_outcome(attempt, status):
+        raise FarmError(
+            f"Run {status.name} is done, but its results in {attempt.path} are missing or incomplete. "
+            "If that file system was purged, start the run again."
+        )
 
 
 def _set_deadline(attempt: Attempt, time_limit_s: float | None) -> None:

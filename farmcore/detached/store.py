@@ -3,10 +3,10 @@
     NAME/record.json   which run has the name now, and its latest attempt
     NAME/lease         touched whenever somebody asks after the run
     NAME/fetched       touched when the outcome is read; only such folders are pruned
-    NAME/ID/           one run: its work, checkpoint, results and reduced value
-    NAME/ID/ATTEMPT/   one master: its settings, report, log and the request to cancel
+    NAME/ID/           one run: its work and checkpoint
+    NAME/ID/ATTEMPT/   one master: its settings, report, log, results, reduced value and the request to cancel
 
-A master writes only under its own ID, so one that was given up for lost cannot touch a later run.
+A master that was given up for lost may wake. It cannot touch a later run, or a later attempt's results.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeVar
+from typing import IO, Literal, NamedTuple, TypeVar
 
 import msgspec
 
@@ -165,11 +165,11 @@ class Attempt:
 
     @property
     def results(self) -> Path:
-        return self.path.parent / "results.pickle"
+        return self.path / "results.pickle"
 
     @property
     def reduced(self) -> Path:
-        return self.path.parent / "reduced.pickle"
+        return self.path / "reduced.pickle"
 
     @property
     def outcome(self) -> Path:
@@ -211,6 +211,9 @@ class Folder:
 
     def record(self) -> Record | None:
         path = self.path / "record.json"
+        with contextlib.suppress(FileNotFoundError):
+            if path.stat().st_uid != os.geteuid():  # its pickles would run as our code
+                raise FarmError(f"The run in {self.path} belongs to another user: use a run_dir of your own")
         if (found := read(path, _Versioned)) and found.version != VERSION:
             raise FarmError(
                 f"{path} has format {found.version}, but this hpcfarm reads format {VERSION}: "
@@ -232,13 +235,26 @@ class Folder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other callers out. Masters never take this lock, so its holder may wait for one."""
-        with open(self.path / "lock", "ab") as file:
+        while (file := self._lock()) is None:
+            pass
+        with file:
+            yield
+
+    def _lock(self) -> IO[bytes] | None:
+        """None if the folder was removed meanwhile, and its lock with it."""
+        path = self.path / "lock"
+        self.create()
+        with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as stack:
+            file = stack.enter_context(open(path, "ab"))
             try:
                 fcntl.flock(file, fcntl.LOCK_EX)
             except OSError as error:  # Lustre may be mounted without locks
                 if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
                     raise
-            yield
+            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                stack.pop_all()
+                return file
+        return None
 
     def prune_others(self) -> None:
         """At most once a day, remove the runs that were last fetched over 30 days ago."""

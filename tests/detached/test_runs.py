@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import stat
 import subprocess
@@ -10,7 +11,17 @@ from pathlib import Path
 
 import pytest
 
-from farmcore import NOT_RUN, CallsFailed, CheckpointError, DetachedRun, FarmError, Resources, SubmitError
+from farmcore import (
+    NOT_RUN,
+    CallsFailed,
+    CheckpointError,
+    DetachedRun,
+    FarmError,
+    Resources,
+    SubmitError,
+    dumps,
+)
+from farmcore.detached import launch
 from tests.detached.cluster import jobs_left, ledger, masters, wait_for, wait_until_nothing_is_left
 from tests.detached.work import step
 
@@ -106,13 +117,13 @@ def test_a_killed_master_is_reported_and_its_work_resumes(bench, number):
 
 def test_a_master_on_another_host_is_judged_by_its_heartbeat(bench):
     run = bench.hold()
-    (launch,) = bench.runs.glob("detached/steps/*/*/launch.json")
-    launch.write_text(json.dumps(json.loads(launch.read_text()) | {"host": "login2"}))
+    (file,) = bench.runs.glob("detached/steps/*/*/launch.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"host": "login2"}))
     assert run.status().state == "running"
     masters(bench.runs)[0].kill()
     wait_for(lambda: not masters(bench.runs), "the master to end")
     for silence_s, state, words in ((60, "running", "No word"), (400, "lost", "on login2")):
-        os.utime(launch.with_name("report.json"), (time.time() - silence_s,) * 2)
+        os.utime(file.with_name("report.json"), (time.time() - silence_s,) * 2)
         assert (status := run.status()).state == state
         assert words in status.message
 
@@ -302,3 +313,44 @@ def test_the_log_says_why_the_workers_wait(bench):
     run = bench.start()
     assert any("BeginTime" in status.log for status in run.watch(0.5))
     assert run.cancel().state == "cancelled"
+
+
+def test_a_run_whose_outcome_was_purged_says_so_and_runs_again(bench):
+    first, second = bench.start(range(3)), bench.run("second")
+    first.wait()
+    for lost in ("reduced.pickle", "*.pickle"):
+        second.start(abs, first, reduce=sum)
+        second.wait()
+        assert second.fetch() == 30
+        for path in (bench.runs / "detached" / "second").rglob(lost):
+            path.unlink()
+        with pytest.raises(FarmError, match="missing or incomplete"):
+            second.fetch()
+
+
+def test_a_master_that_was_given_up_cannot_replace_the_results_of_the_next(bench, monkeypatch):
+    attempts = []
+    with monkeypatch.context() as patch:
+        patch.setattr(launch, "start", lambda attempt, *_: attempts.append(attempt))
+        assert bench.start(range(3)).status().state == "lost"
+    run = bench.start(range(3))
+    run.wait()
+    attempts[0].results.write_bytes(dumps([0, NOT_RUN, NOT_RUN]))
+    assert list(run.fetch()) == RESULTS[:3]
+
+
+def test_a_start_during_a_removal_survives_it(bench, monkeypatch):
+    old, started, rmtree = bench.start([]), [], shutil.rmtree
+    old.wait()
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "rmtree", lambda *a, **k: (started.append(bench.start([])), rmtree(*a, **k)))
+        old.remove()
+    assert started[0].wait().state == "done"
+
+
+def test_the_run_of_another_user_is_not_read(bench, monkeypatch):
+    run, me = bench.start([]), os.geteuid()
+    run.wait()
+    with monkeypatch.context() as patch, pytest.raises(FarmError, match="another user"):
+        patch.setattr(os, "geteuid", lambda: me + 1)
+        run.fetch()
