@@ -95,6 +95,8 @@ class RemoteModule:
     ) -> None:
         assert settings.via
         self.via = settings.via
+        self.host = ""
+        """The machine's own name, once the login has succeeded: an alias may lead to several."""
         self._give_up = give_up
         self._started_at, self._timeout_s = time.monotonic(), settings.start_timeout
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
@@ -116,7 +118,6 @@ class RemoteModule:
             while _MARK not in (line := self.read_line()):
                 pass
             self.host = line.partition(_MARK)[2].decode()
-            """The machine's own name: an alias may lead to several."""
         except BaseException:
             self.close()
             raise
@@ -153,7 +154,8 @@ class RemoteModule:
         except subprocess.TimeoutExpired:
             status = -1
         said = self.error_tail()
-        if status < 0 or (status == 255 and not _DENIED.search(said) and _NETWORK.search(said)):
+        is_link = self.host or (_NETWORK.search(said) and not _DENIED.search(said))
+        if status < 0 or (status == 255 and is_link):
             return Unreachable(f"ssh cannot reach {self.via}: {said or 'the link broke'}")
         if status == 255:
             return LoginRefused(

@@ -88,3 +88,10 @@ def test_what_real_openssh_says_is_understood(tmp_path):
         closed.bind(("127.0.0.1", 0))
         with pytest.raises(Unreachable, match="Connection refused"):
             echo(settings("-p", closed.getsockname()[1]))
+
+
+@pytest.mark.parametrize("said", ["", "bash: /etc/profile.d/site.sh: Permission denied"])
+def test_a_link_that_breaks_after_the_login_is_no_refused_login(ssh, said):
+    ssh.behave(f"""echo '{said}' >&2; "$python" -S link.py "${{@: -1}}"; exit 255""")
+    with pytest.raises(Unreachable):
+        echo(ssh.settings)
