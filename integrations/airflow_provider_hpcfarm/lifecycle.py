@@ -8,7 +8,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from airflow.sdk import Context, conf
-from airflow.sdk.exceptions import AirflowException, AirflowTaskTimeout, TaskDeferralTimeout
+from airflow.sdk.exceptions import (
+    AirflowException,
+    AirflowFailException,
+    AirflowTaskTimeout,
+    TaskDeferralTimeout,
+)
 
 from farmcore import DetachedRun, FarmError, StartupError
 
@@ -83,8 +88,8 @@ class Guard:
             raise
         except StartupError:  # the cluster is out of reach, and a failed login must not be repeated
             raise
-        except Exception:
-            if context["ti"].try_number > context["ti"].max_tries:
+        except Exception as error:
+            if isinstance(error, AirflowFailException) or context["ti"].try_number > context["ti"].max_tries:
                 _cancel(run, log)
             raise
 

@@ -15,7 +15,7 @@ from airflow_provider_hpcfarm.internals import pull_all
 from airflow_provider_hpcfarm.items import check, hold, is_reference
 from airflow_provider_hpcfarm.portable import NeedsAirflow, portable
 from airflow_provider_hpcfarm.trigger import HPCRunTrigger, Narrator
-from farmcore import DetachedRun, Resources, RunStatus, StartupError
+from farmcore import DetachedRun, FarmError, Resources, RunStatus, StartupError, TransferError
 
 _TIMEOUT_GRACE_S = 30
 
@@ -141,7 +141,7 @@ class HPCMapOperator(BaseOperator):
         subjects = code | {"items": items} | {f"op_kwargs[{name!r}]": v for name, v in common.items()}
         with contextlib.ExitStack() as stack:
             if manifest.is_manifest(items):
-                items = stack.enter_context(manifest.open_manifest(items))
+                items = stack.enter_context(manifest.open_manifest(items, self.farm))
             try:
                 stack.enter_context(portable(subjects))
             except NeedsAirflow as error:
@@ -222,9 +222,9 @@ class HPCMapOperator(BaseOperator):
             try:
                 with self._guard.interruptible():
                     value = manifest.fetch(run)
-            except StartupError:
-                raise
             except Exception as error:
+                if isinstance(error, FarmError) and not isinstance(error, TransferError):
+                    raise  # a manifest would lead to nothing
                 why = f"they cannot be loaded here ({error!r})"
             else:
                 if not (why := xcom.try_push(context["ti"], value, self.max_xcom_bytes)):

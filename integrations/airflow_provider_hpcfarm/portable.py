@@ -8,18 +8,20 @@ the globals that it uses.
 import contextlib
 import dis
 import inspect
+import os
 import pickle
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
+from airflow.sdk import conf
 
 from airflow_provider_hpcfarm import imports
 
 _DAG_MODULE = "unusual_prefix_"
-_CONFIGURATION = ("airflow_local_settings",)
 _SKIPPED = (str, ())
 
 
@@ -40,9 +42,24 @@ def portable(subjects: Mapping[str, object]) -> Iterator[None]:
             cloudpickle.register_pickle_by_value(sys.modules[name])
             stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
         # All loaded modules of the user's are shipped, and Airflow's configuration may hold secrets.
-        hidden = {name: sys.modules.pop(name) for name in _CONFIGURATION if name in sys.modules}
+        hidden = {name: sys.modules.pop(name) for name in _configuration(names, seen.values())}
         stack.callback(sys.modules.update, hidden)
         yield
+
+
+def _configuration(own: set[str], reached: Iterable[Any]) -> set[str]:
+    """Airflow's local settings, and the modules of its config and plugins folders that the work does not use."""
+    home = Path(os.environ.get("AIRFLOW_HOME", "~/airflow")).expanduser()
+    folders = {(home / name).resolve() for name in ("config", conf.get("core", "plugins_folder"))}
+    homes = (code.__name__ if isinstance(code, ModuleType) else code.__module__ for code in reached)
+    used = {str(name).partition(".")[0] for name in homes}
+    return (sys.modules.keys() & {"airflow_local_settings"}) | {
+        name
+        for name in own
+        if not name.startswith(_DAG_MODULE)
+        and name.partition(".")[0] not in used
+        and folders.intersection(Path(str(sys.modules[name].__file__)).resolve().parents)
+    }
 
 
 class _Nowhere:
@@ -77,6 +94,7 @@ class _Inspector(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented
         if isinstance(obj, ModuleType):
             self._check_module(obj.__name__)
+            self._seen[id(obj)] = obj
             return _SKIPPED
         is_code = isinstance(obj, type | FunctionType)
         named = obj if is_code else type(obj)

@@ -1,6 +1,7 @@
 """DAG code is either loadable without Airflow, or refused by name."""
 
 import importlib.util
+import re
 import subprocess
 import sys
 import textwrap
@@ -103,3 +104,19 @@ def test_items_are_checked_too(load):
         portable({"items": [1, load("fn = dag")]}),
     ):
         pass
+
+
+def test_airflows_own_configuration_stays_at_home(load, tmp_path, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_HOME", str(tmp_path))
+    monkeypatch.setenv("AIRFLOW__CORE__PLUGINS_FOLDER", str(tmp_path / "plugins"))
+    for folder, name in (("config", "site_vault"), ("plugins", "site_pager"), ("plugins", "site_tools")):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / f"{name}.py").write_text(f"WORD = 'word-of-{name}'\n")
+        monkeypatch.syspath_prepend(tmp_path / folder)
+        importlib.import_module(name)
+    fn = load("import site_tools\ndef fn(x): return site_tools.WORD")
+    with portable({"fn": fn}):
+        data = dumps(fn)
+    assert set(re.findall(rb"word-of-(site_[a-z]+)'", data)) == {b"site_tools"}
+    for name in ("site_vault", "site_pager", "site_tools"):
+        del sys.modules[name]

@@ -11,16 +11,19 @@ from dataclasses import fields
 from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy
 import pandas
 import pytest
 from airflow.sdk import DAG, Connection, serde, task
+from airflow.sdk.exceptions import AirflowFailException
+from airflow.sdk.execution_time.context import set_current_context
 
-from airflow_provider_hpcfarm import HPCFarmHook, HPCMapOperator
+from airflow_provider_hpcfarm import HPCFarmHook, HPCMapOperator, lifecycle, manifest
 from airflow_provider_hpcfarm.items import Items
 from airflow_provider_hpcfarm.xcom import try_push
-from farmcore import Settings
+from farmcore import FarmError, RunStatus, Settings
 from tests.detached.cluster import python_without_airflow, ssh_login
 
 ROOT = Path(__file__).parents[2]
@@ -64,6 +67,47 @@ def test_items_that_would_map_wrongly_are_refused(items, message):
 def test_manifests_are_not_taken_for_items():
     with pytest.raises(ValueError, match="read_results"):
         Items([[1], {"hpcfarm_manifest": 1}]).resolved()
+
+
+def settings_behind(output, farm):
+    with manifest.open_manifest(output, farm) as run:
+        return run.settings
+
+
+def test_a_manifest_never_says_how_to_log_in():
+    farm = {"via": "127.0.0.1", "setup": ["export TOKEN=abc"], "run_dir": "/runs"}
+    hook = HPCFarmHook(None, farm)
+    with hook.open_run("r") as run:
+        output = manifest.make_manifest(hook, run, RunStatus(name="r", state="done"))
+    assert "TOKEN" not in json.dumps(output)
+    assert settings_behind(output, farm) == run.settings
+    assert settings_behind(output | {"farm": farm, "login": ""}, {}) == Settings.load(run_dir="/runs")
+    with pytest.raises(ValueError, match="Give the same as `farm=`"):
+        settings_behind(output, {})
+    for add in (
+        lambda: task.hpc_map(lambda x: x, task_id="t", farm=farm)([1]),
+        lambda: task.hpc_map(lambda x: x, task_id="t", farm=farm).expand(x=[[1]]),
+        lambda: HPCMapOperator.partial(task_id="t", python_callable=abs, farm=farm).expand(items=[[1]]),
+    ):
+        with DAG("d") as dag:
+            add()
+        with set_current_context({"dag": dag}):
+            assert settings_behind(output, {}) == run.settings
+
+
+@pytest.mark.parametrize(("error", "n_cancels"), [(AirflowFailException, 1), (RuntimeError, 0)])
+def test_a_run_is_left_only_to_a_retry_that_will_come(error, n_cancels):
+    run, context = Mock(), {"ti": Mock(try_number=1, max_tries=3)}
+    with pytest.raises(error), lifecycle.Guard().owning(run, context, Mock()):
+        raise error
+    assert run.cancel.call_count == n_cancels
+
+
+def test_results_that_are_gone_fail_the_task():
+    operator = HPCMapOperator(task_id="t", python_callable=abs, items=[1])
+    hook, run = HPCFarmHook(), Mock(**{"fetch.side_effect": FarmError("gone")})
+    with pytest.raises(FarmError, match="gone"):
+        operator._deliver(hook, run, RunStatus(name="r", state="done"), {"ti": Mock(map_index=0)})
 
 
 def test_literal_items_are_opaque_and_outputs_make_edges():
