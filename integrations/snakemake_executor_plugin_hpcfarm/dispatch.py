@@ -66,6 +66,7 @@ class Dispatcher:
                 farm.cancel()
             farm.shutdown(cancel_futures=True)
         for flight in self._reporter.flights:
+            flight.settle_members()
             flight.updates.restore()
         if usage := farm.status().usage:
             self._logger.info(f"hpcfarm: {usage}")

@@ -3,11 +3,13 @@
 import functools
 import os
 import shlex
+import uuid
 from typing import TYPE_CHECKING, Any
 
 from snakemake_interface_executor_plugins.settings import ExecMode, SharedFSUsage
 from snakemake_interface_executor_plugins.utils import format_cli_arg
 
+from snakemake_executor_plugin_hpcfarm import internals
 from snakemake_executor_plugin_hpcfarm.tasks import Fork, Plain, Shell, Task
 from snakemake_executor_plugin_hpcfarm.variables import Changes
 
@@ -47,7 +49,8 @@ class Planner:
 
     def plan(self, job: Any, cores: int, changes: Changes) -> Task:
         """For a job that is about to be submitted with this many cores."""
-        way, why = self._choose(job, self._executor.cores or _cores_to_claim(job, cores))
+        journal = self._journal(job)
+        way, why = self._choose(job, self._executor.cores or _cores_to_claim(job, cores), journal)
         if (note := (job.name, type(way), why)) not in self._said:
             self._said.add(note)
             because = f", because {why}" if why else ""
@@ -55,7 +58,8 @@ class Planner:
         cwd = self._here if isinstance(way, Shell) else self._start_folder
         inputs = self._paths(job.get_wait_for_files()) if self._shares_files else []
         products = self._paths([file for member in members(job) for file in member.products()])
-        return Task(way, cwd, changes, inputs, products, self._workflow.execution_settings.latency_wait)
+        latency_s = self._workflow.execution_settings.latency_wait
+        return Task(way, cwd, changes, inputs, products, latency_s, journal)
 
     def required(self, job: Any) -> list[str]:
         """The files for which Snakemake would stop everything and wait, once told that the job succeeded."""
@@ -68,7 +72,15 @@ class Planner:
         files = [file for file in files if self._shares_files and not getattr(file, "is_storage", False)]
         return [os.path.join(self._here, str.__str__(file)) for file in files]
 
-    def _choose(self, job: Any, cores: int) -> tuple[Shell | Fork | Plain, str]:
+    def _journal(self, job: Any) -> str:
+        """A new file's name, for a group whose finished members leave all their outputs where we see them."""
+        if not job.is_group() or internals.problem() or not self._executor.shares(*SharedFSUsage.all()):
+            return ""
+        if any(file.flags.get("nodelocal") for member in job for file in member.output):
+            return ""
+        return os.path.abspath(f"{self._workflow.persistence.path}/{uuid.uuid4().hex}.group")
+
+    def _choose(self, job: Any, cores: int, journal: str) -> tuple[Shell | Fork | Plain, str]:
         why = self._why
         if self._path == "shell":
             if job.is_group():
@@ -82,11 +94,15 @@ class Planner:
             else:
                 why = "its command is very long"
         if self._path != "plain":
-            return self._fork(job, cores), why
+            return self._fork(job, cores, journal), why
         options = shlex.join([*self._options(cores), "--quiet", "progress", "rules", "host"])
-        return Plain(f"{self._requote(self._executor.format_job_exec(job))} {options}"), why
+        command = self._requote(self._executor.format_job_exec(job))
+        if journal:
+            noting = f'"$0" -m {internals.__name__}.groups {shlex.quote(journal)} '
+            command = command.replace('"$0" -m snakemake ', noting, 1)
+        return Plain(f"{command} {options}"), why
 
-    def _fork(self, job: Any, cores: int) -> Fork:
+    def _fork(self, job: Any, cores: int, journal: str) -> Fork:
         return Fork(
             argv=(*self._argv, *self._options(cores)),
             targets=[(spec.rulename, dict(spec.wildcards_dict)) for spec in job.get_target_spec()],
@@ -96,15 +112,20 @@ class Planner:
                 str.__str__(file) for file in self._workflow.dag.get_unneeded_temp_files(job)
             ],
             conda=sorted({conda for member in members(job) if (conda := self._commands.conda(member))}),
+            journal=journal,
         )
 
     def _options(self, cores: int) -> list[str]:
         options = ["--cores", str(cores), "--scheduler", "greedy"]
+        # Only these outrank a rule's `retries:`, which the node would otherwise use up as well.
+        options += ["--preemptible-rules", "--preemptible-retries", "0"]
         # Snakemake leaves this out, and its job would then follow a `workdir:` that the user has overridden.
         if self._workflow.overwrite_workdir and self._workflow.storage_settings.assume_common_workdir:
             options += ["--directory", self._workflow.workdir_init]
         if (cached := self._workflow.workflow_settings.cache) is not None and not cached:
             options.append("--cache")  # likewise left out when it names no rules
+        if self._workflow.execution_settings.keep_going:
+            options.append("--keep-going")  # for the other members of a group
         return options
 
     @functools.cached_property

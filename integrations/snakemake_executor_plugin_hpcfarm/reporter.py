@@ -15,6 +15,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
+
+from snakemake_executor_plugin_hpcfarm import journal
 from snakemake_executor_plugin_hpcfarm.files import POLL_S, unseen
 from snakemake_executor_plugin_hpcfarm.tasks import Outcome, Shell, Task
 from snakemake_executor_plugin_hpcfarm.updates import Updates
@@ -34,6 +37,17 @@ class Flight:
     host: str = ""
     awaited: list[str] = field(default_factory=list)
     deadline: float = 0
+    notes: str | None = None
+    """The text of the task's journal, if the node has sent it."""
+
+    def settle_members(self) -> journal.Progress:
+        """Which members of a failed group keep their files, and so their `update()` outputs, as they are."""
+        if not self.task.journal:
+            return journal.Progress([], [])
+        text = journal.take(self.task.journal) if self.notes is None else self.notes
+        progress = journal.progress(text, list(self.info.job), is_whole=self.notes is not None)
+        self.updates.release([*progress.finished, *progress.untouched])
+        return progress
 
 
 class Reporter:
@@ -84,7 +98,7 @@ class Reporter:
         else:
             # Logs too: Snakemake would replace one that it cannot see with an empty file.
             outcome = future.result()
-            flight.host, flight.awaited = outcome.host, outcome.made
+            flight.host, flight.awaited, flight.notes = outcome.host, outcome.made, outcome.journal
             self._explain_slowness(outcome.doubt)
             if outcome.returncode:
                 flight.failure = _describe(outcome, flight.task)
@@ -111,12 +125,23 @@ class Reporter:
             )
         self.flights.discard(flight)
         if flight.failure:
-            flight.updates.restore_for_snakemake()
-            self.fail(flight.info, flight.failure)
+            self._report_failure(flight)
         else:
             flight.updates.discard()
             self._executor.report_job_success(flight.info)
         return True
+
+    def _report_failure(self, flight: Flight) -> None:
+        info, progress = flight.info, flight.settle_members()
+        flight.updates.restore_for_snakemake()
+        if any(progress):
+            from snakemake_executor_plugin_hpcfarm.internals.groups import split
+
+            done, rest = split(self._executor.workflow.scheduler, info.job, progress)
+            if done:
+                self._executor.report_job_success(SubmittedJobInfo(done))
+            info = SubmittedJobInfo(rest)
+        self.fail(info, flight.failure)
 
 
 def _describe(outcome: Outcome, task: Task) -> str:

@@ -40,6 +40,7 @@ class Fork(NamedTuple):
     group_id: str | None
     unneeded_temp_files: list[str]
     conda: list[CondaEnv]
+    journal: str
 
 
 class Plain(NamedTuple):
@@ -57,6 +58,8 @@ class Task(NamedTuple):
     products: list[str]
     """Outputs, logs and benchmarks on the shared file system."""
     latency_s: float
+    journal: str
+    """The file for the progress of a group's members; empty if the job succeeds or fails as a whole."""
 
     @property
     def env(self) -> Variables:
@@ -73,3 +76,5 @@ class Outcome(NamedTuple):
     """The products that the node could see as the job ended."""
     doubt: str
     """What the Snakefile's top level does that keeps jobs from sharing a parse of it."""
+    journal: str
+    """Its text."""

@@ -19,28 +19,44 @@ class Updates:
     def __init__(self, jobs: list[Any], persistence: Any) -> None:
         self._persistence = persistence
         outputs = [Path(file) for job in jobs for file in job.output if is_flagged(file, "update")]
-        self._paths = [path for path in outputs if path.exists()]
-        self._folder = Path(tempfile.mkdtemp(".update", dir=persistence.path) if self._paths else "")
-        for index, path in enumerate(self._paths):
-            (shutil.copytree if path.is_dir() else shutil.copy2)(path, self._folder / str(index))
+        paths = [path for path in outputs if path.exists()]
+        self._folder = tempfile.mkdtemp(".update", dir=persistence.path) if paths else ""
+        self._copies = {path: Path(self._folder, str(index)) for index, path in enumerate(paths)}
+        self._links = {path: (path.readlink(), path.resolve()) for path in paths if path.is_symlink()}
+        for path, copy in self._copies.items():
+            (shutil.copytree if path.is_dir() else shutil.copy2)(path, copy)
+
+    def release(self, jobs: list[Any]) -> None:
+        """The outputs of these are not to be restored."""
+        for job in jobs:
+            for file in job.output:
+                self._copies.pop(Path(file), None)
 
     def restore(self) -> None:
-        for index, path in enumerate(self._paths):
-            if path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
-            path.unlink(missing_ok=True)
-            shutil.move(self._folder / str(index), path)
+        for path, copy in self._copies.items():
+            link, target = self._links.get(path, (None, path))
+            _remove(target)
+            shutil.move(copy, target)
+            if link:
+                _remove(path)
+                path.symlink_to(link)
             self._persistence.cleanup_backup(path)
         self.discard()
 
     def restore_for_snakemake(self) -> None:
         """Also leave the backup that Snakemake's handling of a failed job looks for."""
-        paths = self._paths
+        paths = list(self._copies)
         self.restore()
         for path in paths:
             self._persistence.backup_output(path)
 
     def discard(self) -> None:
-        if self._paths:
-            self._paths = []
-            shutil.rmtree(self._folder)
+        folder, self._folder, self._copies = self._folder, "", {}
+        if folder:
+            shutil.rmtree(folder)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)

@@ -1,7 +1,7 @@
 """All that relies on Snakemake's private parts.
 
-`command_line`, `commands` and `scheduler` serve the main process, and `spawned` the nodes. None of them is
-used unless `problem` finds nothing; jobs then run by Snakemake's plain command, under its own scheduler.
+`command_line`, `commands` and `scheduler` serve the main process, `spawned` the nodes, and `groups` both.
+If `problem` finds one, none is used: jobs then run by Snakemake's plain command, under its own scheduler.
 """
 
 import functools
@@ -15,6 +15,8 @@ _EXPECTED = {
     "snakemake.cli:args_to_api": "args parser execute_workflow",
     "snakemake.cli:parse_args": "get_argument_parser",
     "snakemake.dag:DAG.register_running": "_ready_jobs",
+    "snakemake.dag:DAG.update_ready": "_running _group",
+    "snakemake.jobs:GroupJob.__init__": "global_resources _attempt _jobid",
     "snakemake.deployment.conda:Conda.shellcmd": "env_address cmd bin_path",
     "snakemake.jobs:Job.is_pipe_or_service_input": "path dependencies pipe_or_service_output",
     "snakemake.jobs:Job.prepare": "remove_existing_output tmpdir backup_output is_shadow",
@@ -23,6 +25,7 @@ _EXPECTED = {
     "snakemake.workflow:Workflow.__post_init__": "_snakemake_tmp_dir",
     "snakemake.workflow:Workflow.execute": "executor_plugin dag_settings execution_settings",
     f"{_SCHEDULER}.__init__": "job_rate_limiter _greedy_scheduler _scheduler _input_sizes exit_gracefully",
+    f"{_SCHEDULER}._handle_error": "postprocess running _free_resources restart_times",
     f"{_SCHEDULER}.job_selector": "validate_job update_input_sizes",
     f"{_SCHEDULER}.schedule": "_open_jobs _lock open_jobs job_selector reset_params_and_resources",
     f"{_SCHEDULER}.update_available_resources": "global_resources resources",

@@ -84,6 +84,10 @@ def _execute(workflow: Any, plugins: dict[str, Any], fork: Fork, activations: di
     workflow._snakemake_tmp_dir.cleanup()  # unused on a shared file system, and nobody would remove it
     if not workflow.output_settings.verbose:
         _quieten()
+    if fork.journal:
+        from snakemake_executor_plugin_hpcfarm.internals.groups import keep_journal
+
+        keep_journal(fork.journal)
     if activations:
         _use_activations(activations)
     try:

@@ -9,6 +9,7 @@ import time
 from contextlib import nullcontext, suppress
 
 from farmcore import ShellResult, run_shell
+from snakemake_executor_plugin_hpcfarm import journal
 from snakemake_executor_plugin_hpcfarm.files import POLL_S, unseen
 from snakemake_executor_plugin_hpcfarm.node.conda import activation
 from snakemake_executor_plugin_hpcfarm.tasks import THREAD_VARIABLES, Fork, Outcome, Plain, Shell, Task
@@ -33,7 +34,8 @@ def run(task: Task) -> Outcome:
         result = _run_command(task, task.way) if isinstance(task.way, Shell) else _run_plain(task, task.way)
         returncode, output, doubt = result.returncode, result.output, ""
     made = [path for path in task.products if os.path.exists(path)]
-    return Outcome(returncode, host, output[-_OUTPUT_CHARS:] if returncode else "", made, doubt)
+    notes = journal.take(task.journal) if task.journal else ""
+    return Outcome(returncode, host, output[-_OUTPUT_CHARS:] if returncode else "", made, doubt, notes)
 
 
 def _wait_for(paths: list[str], latency_s: float) -> list[str]:
