@@ -18,7 +18,7 @@ from pathlib import Path
 from tests.prefect_runner.server import Server, running_server, wait_for
 
 SCALE = float(os.environ.get("BENCH_SCALE", 1))
-N, N_PEER, N_LONG, N_ITEMS = (int(n * SCALE) for n in (500, 250, 50_000, 1_000_000))
+N, N_PEER, N_LONG, N_ITEMS = (int(n * SCALE) for n in (500, 150, 50_000, 1_000_000))
 PEERS = {"DaskTaskRunner": 20, "ProcessPoolTaskRunner": 15}
 BATCHED = {
     f"PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_{name}": value
