@@ -27,11 +27,21 @@ def quiet_environment(home):
     }
 
 
+class PatientClient(httpx.Client):
+    def send(self, *args, **kwargs):
+        """The server answers 503 while its SQLite database is locked, and Prefect's own client tries again."""
+        for _ in range(20):
+            if (response := super().send(*args, **kwargs)).status_code != 503:
+                break
+            time.sleep(0.2)
+        return response
+
+
 class Server:
     def __init__(self, url, env, password):
         self.url, self.env = url, env
         auth = tuple(password.split(":")) if password else None
-        self.http = httpx.Client(base_url=url, auth=auth, timeout=60, trust_env=False)
+        self.http = PatientClient(base_url=url, auth=auth, timeout=60, trust_env=False)
 
     def is_up(self):
         try:
