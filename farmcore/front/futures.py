@@ -1,5 +1,6 @@
 """Single submits. Those of one function share a stream, so the ones that wait together share a chunk."""
 
+import pickle
 import time
 from collections.abc import Hashable
 from concurrent.futures import Future
@@ -119,8 +120,10 @@ class SubmitStream(Stream):
 
     def _pack(self, calls: Cut) -> list[Buffer]:
         """Each call gets its own copy of its arguments, as it would if it travelled alone."""
-        packer = ChunkPacker()
         indices, _, items = calls
+        if all(item is None or _is_flat(*item) for item in items):
+            return [pickle.dumps(([], calls), 5)]  # as `ChunkPacker` would, with less ado
+        packer = ChunkPacker()
         if len(items) > 1:
             items = [i if i is None or _is_flat(*i) else (i[0], packer.apart(i[1:]), None) for i in items]
         return packer.pack((indices, None, items))

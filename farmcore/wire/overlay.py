@@ -15,7 +15,7 @@ from typing import Any
 
 from farmcore.wire.importer import IMPORTER
 from farmcore.wire.messages import Buffer
-from farmcore.wire.pickling import ClassState, Packer, recording_classes, split, unpack
+from farmcore.wire.pickling import ClassState, Packer, split, unpack_recording
 
 Overlay = list[tuple[str, str, bytes]]
 """Module, dotted name, and the value: a pickle, `AS_IMPORTED`, or the `digest` of a large pickle."""
@@ -51,8 +51,7 @@ class CodeState:
         if section := split(packed)[1]:
             self._overlay += pickle.loads(section)
             self.apply()
-        with recording_classes(self._classes):
-            return unpack(packed)
+        return unpack_recording(packed, self._classes)
 
     def apply(self) -> None:
         """A global is set only when the sender's value changes, so a cache that calls fill stays warm."""

@@ -15,8 +15,7 @@ import pickle
 import struct
 import sys
 import threading
-from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Container
 from enum import Enum
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeGuard
@@ -55,15 +54,6 @@ class ClassState(NamedTuple):
 
 
 _recording = threading.local()
-
-
-@contextmanager
-def recording_classes(found: list[ClassState]) -> Iterator[None]:
-    outer, _recording.found = getattr(_recording, "found", None), found
-    try:
-        yield
-    finally:
-        _recording.found = outer
 
 
 def _set_class_state(cls: type, state: tuple[bytes, Callable[[type, Any], object], Any]) -> None:
@@ -259,3 +249,12 @@ def unpack(packed: Buffer) -> Any:
         return pickle.loads(packed)
     main, _, *buffers = split(packed)
     return pickle.loads(main, buffers=buffers)
+
+
+def unpack_recording(packed: Buffer, found: list[ClassState]) -> Any:
+    """Also note what it gives to the classes that came by value."""
+    outer, _recording.found = getattr(_recording, "found", None), found
+    try:
+        return unpack(packed)
+    finally:
+        _recording.found = outer

@@ -133,7 +133,7 @@ class Connection:
                 zmq.EVENT_DISCONNECTED: "the connection was closed",
             }
             self._drop(problems.get(event, "not admitted: this is another farm's port"), now)  # type: ignore[call-overload]
-        elif now > self.due:
+        elif self.due < now <= self._lease_ends:
             self._drop("no answer", now)
 
     def _drop(self, problem: str, now: float) -> None:

@@ -9,8 +9,7 @@ from farmcore import NOT_RUN, read_checkpoint
 from tests.support import is_gone, lines_of, run_script, start_script, wait_until
 
 SCRIPT = """
-    import os, signal, time, farmcore
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    import os, time, farmcore
     def step(i):
         with open("started", "a") as file:
             print(i, os.getpid(), os.getppid(), file=file)
