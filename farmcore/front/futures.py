@@ -80,7 +80,8 @@ class SubmitStream(Stream):
         future._stream, future._number = self, self._n_added
         packed = None if self.spec.function else function.whole
         self._waiting[self._n_added] = future, (packed, args, kwargs), index
-        self._classes.update(function.classes)
+        if function.classes:
+            self._classes.update(function.classes)
         self._n_added += 1
         self.desk.count_open(self, 1)
 

@@ -33,6 +33,10 @@ class Outcomes(NamedTuple):
     warnings: list[Warned]
 
 
+def starts_with_buffers(payload: Buffer) -> bool:
+    return len(payload) > ENTRY.size and payload[ENTRY.size] == 0
+
+
 def read_error(data: Buffer) -> BaseException:
     packed, description, traceback = pickle.loads(data)
     try:

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 
 from farmcore.units import format_time
-from farmcore.wire.frames import LARGE
 from farmcore.wire.messages import Aborted, Buffer, Cause, Done, Logged, Message, Parts, Run, Shortened, Spec
+from farmcore.wire.outcomes import starts_with_buffers
 from farmcore.worker.board import LOADING, PACKING, UNPACKING
 from farmcore.worker.process import SlotProcess
 
@@ -40,8 +40,8 @@ class Running:
     def report(self, done: Done, payload: Buffer) -> None:
         """Pass on the slot's own report, behind what it had shelved."""
         shelved = self.slot.board.committed()
-        if len(payload) >= LARGE:  # alone, so that its buffers stay aligned
-            self._forward_shelf(shelved)
+        if starts_with_buffers(payload):  # then it goes alone, so that they stay aligned
+            self._forward_shelf(shelved, done.seconds * shelved[0] / done.stop)
         parts = [self._take_shelf(shelved[2]), payload]
         self._forward(done.stop, done.n_failed, done.seconds, parts, is_last=done.is_last)
 
@@ -49,10 +49,10 @@ class Running:
         start, self._n_bytes = self._n_bytes, max(self._n_bytes, n_bytes)
         return bytes(self.slot.board.shelf[start:n_bytes])
 
-    def _forward_shelf(self, shelved: tuple[int, int, int]) -> None:
+    def _forward_shelf(self, shelved: tuple[int, int, int], seconds: float) -> None:
         n_done, n_failed, n_bytes = shelved
         if n_done > self._n_done:
-            self._forward(n_done, n_failed, self._elapsed(), [self._take_shelf(n_bytes)], is_last=False)
+            self._forward(n_done, n_failed, seconds, [self._take_shelf(n_bytes)], is_last=False)
 
     def _forward(self, n_done: int, n_failed: int, seconds: float, parts: Parts, *, is_last: bool) -> None:
         seconds = max(seconds, self._seconds)
@@ -79,7 +79,8 @@ class Running:
                 break
         if shelved[0] > self._n_done:
             self.slot.flush_output()
-            self._forward_shelf(shelved)
+            position = max(self.slot.board.words[0], shelved[0])  # a tight loop is far past what it shelved
+            self._forward_shelf(shelved, self._elapsed() * shelved[0] / position)
 
     def close(self, now: float, doomed: range = range(0)) -> None:
         """Start no further call, and kill the running one if it is among `doomed`."""
