@@ -42,7 +42,7 @@ soak: $(VENV)/installed
 	PATH="$(BIN):$$PATH" pytest -m soak $(ARGS)
 
 bench: $(PEERS)/installed
-	PATH="$(abspath $(PEERS))/bin:$$PATH" python -m tests.benchmarks $(ARGS)
+	eval "$$(tests/testbed env ssh)"; PATH="$(abspath $(PEERS))/bin:$$PATH" python -m tests.benchmarks $(ARGS)
 
 constraints: $(VENV)/installed
 	$(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.11 --no-header --no-annotate \
