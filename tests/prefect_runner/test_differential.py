@@ -7,6 +7,8 @@ import shlex
 import subprocess
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
+from datetime import UTC, datetime
 
 import pytest
 
@@ -101,8 +103,20 @@ def test_local_workers(server, run_flow, on_threads):
 
 @pytest.mark.testbed("slurm")
 def test_slurm_workers_and_subflows_share_the_jobs(server, run_flow, on_threads, tmp_path):
-    settings = {"scheduler": "slurm", "run_dir": str(tmp_path), "directives": "--begin=now+3", **TWO_WORKERS}
-    run = run_flow("features.py", settings, env=ENV)
+    """The jobs are held back until the flow's log has said why they wait."""
+    held = {"run_dir": str(tmp_path), "directives": "--begin=now+1hour"}
+    since = {"timestamp": {"after_": datetime.now(UTC).isoformat()}}
+    with ThreadPoolExecutor(1) as thread:
+        flow = thread.submit(run_flow, "features.py", {"scheduler": "slurm", **held, **TWO_WORKERS}, env=ENV)
+        try:
+            wait_for(lambda: flow.done() or "queued (BeginTime" in str(server.read_all("logs", logs=since)))
+        finally:
+            while not wait([flow], 0.5).done:
+                for folder in tmp_path.iterdir():
+                    listing = ["squeue", "-hr", "-o", "%i", "-t", "PD", "--name", f"hpcfarm-{folder.name}"]
+                    for job in subprocess.check_output(listing, text=True).split():
+                        subprocess.run(["scontrol", "update", f"JobId={job}", "StartTime=now"])
+    run = flow.result()
     compare(server, run, on_threads)
     assert run["surroundings"]["job"]
     assert any("queued (BeginTime" in log["message"] for log in server.logs(run["flow_run"]))

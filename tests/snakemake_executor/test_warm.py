@@ -37,8 +37,10 @@ def run_jobs(slot, tmp_path):
         (tmp_path / "Snakefile").write_text(SNAKEFILE.format(top=top, said=said))
         argv = "--cores", "1", "--mode", "remote", "--scheduler", "greedy", "--nolock", "--no-hooks"
         for n in "012":
-            fork = Fork(argv, [("say", {"n": n})], 1, None, [], [])
-            outcome = slot.submit(node.run, Task(fork, str(tmp_path), Changes({}, {}), [], [], 1)).result()
+            fork = Fork(argv, [("say", {"n": n})], 1, None, [], [], "")
+            outcome = slot.submit(
+                node.run, Task(fork, str(tmp_path), Changes({}, {}), [], [], 1, "")
+            ).result()
             assert outcome.returncode == 0, outcome.output
             between()
         said, parses = zip(*((tmp_path / "said" / n).read_text().rsplit(" ", 1) for n in "012"), strict=True)
@@ -91,7 +93,7 @@ def test_random_state_handles_and_threads_are_each_jobs_own(run_jobs, top, said,
 
 def test_a_job_waits_for_inputs_that_its_node_does_not_see_yet(slot, tmp_path):
     late = tmp_path / "folder/late"
-    task = Task(Plain(f"cat {late}"), str(tmp_path), Changes({}, {}), [str(late)], [], 0.2)
+    task = Task(Plain(f"cat {late}"), str(tmp_path), Changes({}, {}), [str(late)], [], 0.2, "")
     with pytest.raises(FileNotFoundError, match=r"cannot see .*late after 0.2 s.*--latency-wait"):
         slot.submit(node.run, task).result()
     future = slot.submit(node.run, task._replace(latency_s=200))
@@ -103,7 +105,7 @@ def test_a_job_waits_for_inputs_that_its_node_does_not_see_yet(slot, tmp_path):
 
 def test_conda_is_started_again_only_if_its_answer_could_differ():
     conda = CondaEnv(str(tools()), str(tools()), ())
-    code = activation(conda, "/bin/bash", Task(None, None, Changes({}, {}), [], [], 0))
+    code = activation(conda, "/bin/bash", Task(None, None, Changes({}, {}), [], [], 0, ""))
     for path, asks in (os.environ["PATH"], False), (f"/other:{os.environ['PATH']}", True):
         command = ["/bin/bash", "-xc", f"{code}; echo $CONDA_PREFIX"]
         run = subprocess.run(command, env=os.environ | {"PATH": path}, capture_output=True, text=True)
