@@ -39,6 +39,9 @@ class Recorder:
         self._closing = threading.Event()
         self._writer = threading.Thread(target=self._keep_writing, name="hpcfarm-record", daemon=True)
         self._writer.start()
+        threading.Thread(
+            target=prune, args=[self.folder.path.parent], name="hpcfarm-prune", daemon=True
+        ).start()
 
     def _now(self) -> float:
         return time.monotonic() - self._zero
@@ -81,9 +84,6 @@ class Recorder:
 
     def _keep_writing(self) -> None:
         master = Master.this_process()
-        threading.Thread(
-            target=prune, args=[self.folder.path.parent], name="hpcfarm-prune", daemon=True
-        ).start()
         while True:
             is_last = self._closing.is_set()
             try:
