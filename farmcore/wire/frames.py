@@ -1,6 +1,7 @@
 """Messages and their payloads on a stream of bytes. Large buffers are never copied on the way out."""
 
 import mmap
+import socket
 import struct
 from collections import deque
 from collections.abc import Callable
@@ -85,6 +86,14 @@ class Inbox:
             return []
         whole, self._large, self.space = self._large, None, memoryview(b"")
         return [whole]
+
+    def read(self, source: socket.socket) -> list[tuple[Message, Buffer]] | None:
+        """The messages that one read completes; None at the end of the stream."""
+        if self.space:
+            n_bytes = source.recv_into(self.space)
+            return self.filled(n_bytes) if n_bytes else None
+        data = source.recv(1 << 16)
+        return self.feed(data) if data else None
 
     def feed(self, data: Buffer) -> list[tuple[Message, Buffer]]:
         """The messages that these bytes complete."""

@@ -173,20 +173,17 @@ class SlotProcess:
         if self._is_closed:
             return False
         try:
-            if self._inbox.space:
-                messages = self._inbox.filled(n_bytes := self._socket.recv_into(self._inbox.space))
-            else:
-                data = self._socket.recv(1 << 16)
-                messages, n_bytes = self._inbox.feed(data), len(data)
+            messages = self._inbox.read(self._socket)
         except BlockingIOError:
             return False
         except (ConnectionError, ValueError):  # the latter: a call has written to the slot's socket
-            messages, n_bytes = [], 0
-        if not n_bytes:
+            messages = None
+        if messages is None:
             self.hang_up()
+            return False
         for message, payload in messages:
             self._on_message(self, message, payload)
-        return bool(n_bytes)
+        return True
 
     def _read_output(self, pipe: OutputPipe) -> None:
         if pipe.fd in self._selector.get_map() and not pipe.read():

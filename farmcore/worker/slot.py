@@ -79,13 +79,9 @@ class SupervisorLine:
                     self._arrived.notify_all()
 
     def _read(self) -> None:
-        if self._inbox.space:
-            messages = self._inbox.filled(n_bytes := self._socket.recv_into(self._inbox.space))
-        else:
-            data = self._socket.recv(1 << 16)
-            messages, n_bytes = self._inbox.feed(data), len(data)
-        self._is_closed = not n_bytes
-        for message, payload in messages:
+        messages = self._inbox.read(self._socket)
+        self._is_closed = messages is None
+        for message, payload in messages or ():
             if isinstance(message, Reply):
                 self._replies[message.request] = payload
             else:
