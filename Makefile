@@ -1,27 +1,31 @@
 PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers
+CORE ?= .venv-core-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 BIN = $(abspath $(VENV))/bin
 TEST_PROCESSES ?= 3
 
 export DO_NOT_TRACK = 1
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test check soak bench constraints
+.PHONY: demo test test-core check soak bench constraints
 
-# $(call install,FOLDER,OPTIONS): a virtual environment with hpcfarm and every engine, at the tested versions.
+# $(call install,FOLDER,EXTRA,OPTIONS): a virtual environment with hpcfarm in it.
 define install
 	$(PYTHON) -m venv $(1)
 	$(1)/bin/python -m pip install --quiet --disable-pip-version-check uv
-	$(1)/bin/uv pip install --quiet --python $(1)/bin/python --compile-bytecode --editable '.[all]' $(2)
+	$(1)/bin/uv pip install --quiet --python $(1)/bin/python --compile-bytecode --editable '.[$(2)]' $(3)
 	touch $(1)/installed
 endef
 
 $(VENV)/installed: pyproject.toml constraints.txt
-	$(call install,$(VENV),--group test --group check --constraint constraints.txt)
+	$(call install,$(VENV),all,--group test --group check --constraint constraints.txt)
+
+$(CORE)/installed: pyproject.toml constraints.txt
+	$(call install,$(CORE),report,--group test --constraint constraints.txt)
 
 $(PEERS)/installed: pyproject.toml
-	$(call install,$(PEERS),--group test --group peers)
+	$(call install,$(PEERS),all,--group test --group peers)
 
 demo: $(VENV)/installed
 	HPCFARM_SCHEDULER=$${HPCFARM_SCHEDULER:-local} $(BIN)/python examples/python_integral.py
@@ -31,6 +35,11 @@ demo: $(VENV)/installed
 
 test: $(VENV)/installed
 	PATH="$(BIN):$$PATH" pytest --numprocesses $(TEST_PROCESSES) --dist loadfile $(ARGS)
+
+# Without the engines and the testbed, for another Python: make test-core PYTHON=python3.13
+test-core: $(CORE)/installed
+	PATH="$(abspath $(CORE))/bin:$$PATH" pytest --numprocesses $(TEST_PROCESSES) --dist loadfile -m 'not soak and not testbed' \
+		--ignore tests/airflow_provider --ignore tests/prefect_runner --ignore tests/snakemake_executor $(ARGS)
 
 check: $(VENV)/installed
 	$(BIN)/ruff check
