@@ -3,32 +3,21 @@
 import bisect
 import dis
 import functools
-import importlib.machinery
 import importlib.util
 import inspect
 import itertools
-import sys
 from collections.abc import Iterator
-from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from farmcore.wire.importer import IMPORTER
-from farmcore.wire.modules import OUR_PACKAGES, is_own_path, nested_code
+from farmcore.wire.modules import nested_code
 
 _SIGNATURE_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
-
-
-def is_own(module_name: str | None) -> bool:
-    """Whether this module is the user's, and neither an installed package nor part of Python."""
-    module = sys.modules.get(module_name or "")
-    if module is None or module_name == "__main__":
-        return True
-    if module.__name__.partition(".")[0] in OUR_PACKAGES:
-        return False
-    file = vars(module).get("__file__") or next(iter(vars(module).get("__path__", ())), None)
-    return is_own_path(file) if file else module.__name__ not in sys.builtin_module_names
+IMPORTERS = frozenset(
+    {"__import__", "import_module", "resolve_name", "run_module", "run_path", "spec_from_file_location"}
+)
+"""Functions of the standard library that load a module whose name is known only when they run."""
 
 
 def _instructions(code: CodeType) -> list[dis.Instruction]:
@@ -79,24 +68,8 @@ def imported_names(code: CodeType, package: str | None) -> Iterator[str]:
                 yield from (f"{name}.{member}" for member in members.argval or ())
 
 
-def _find(name: str) -> importlib.machinery.ModuleSpec | None:
-    parent, _, _ = name.rpartition(".")
-    if name in sys.modules:
-        return getattr(sys.modules[name], "__spec__", None)
-    if not parent:
-        return importlib.util.find_spec(name)
-    folders = getattr(_find(parent), "submodule_search_locations", None)
-    # By its last name alone: a namespace package would look for its parent among the loaded modules.
-    return importlib.machinery.PathFinder.find_spec(name.rpartition(".")[2], folders) if folders else None
-
-
-def own_module_code(name: str) -> tuple[CodeType, str] | None:
-    """The code and package of one of the user's modules, found without importing anything."""
-    spec = None if name.partition(".")[0] in OUR_PACKAGES else _find(name)
-    if not (spec and spec.origin and spec.origin.endswith(".py") and is_own_path(spec.origin)):
-        return None
-    shipped = IMPORTER.sources.get(name)  # its file may be on another host
-    code = compile(
-        shipped.text if shipped else Path(spec.origin).read_bytes(), spec.origin, "exec", dont_inherit=True
-    )
-    return code, name if spec.submodule_search_locations else name.rpartition(".")[0]
+def names_and_texts(code: CodeType) -> tuple[set[str], set[str]]:
+    """Every global, attribute or import that this code names, and its string constants."""
+    nested = list(nested_code(code))
+    texts = {value for each in nested for value in each.co_consts if isinstance(value, str)}
+    return {name for each in nested for name in each.co_names}, texts

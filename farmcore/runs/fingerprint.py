@@ -2,22 +2,22 @@
 
 Pickles will not do: they hold paths, line numbers, the order of sets and which equal objects are shared.
 Here a value is hashed by its content, the user's own code by what it does and reaches, and installed code by
-its name. What cannot be pickled, such as a lock, counts by its type alone.
+its name. Where it cannot be told what code reaches, more counts: a refusal is better than a stale result.
 """
 
 import hashlib
 import marshal
 import operator
+import re
 import sys
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
-from farmcore.runs import bytecode
+from farmcore.runs import bytecode, sources
 from farmcore.runs.arrays import array_parts, stacked
-from farmcore.runs.ingredients import find_named, ingredients, is_library_wrapper
-from farmcore.wire.modules import nested_code
+from farmcore.runs.ingredients import find_named, ingredients, is_library_wrapper, record_columns
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _PLAIN = _ATOMS | {list, tuple}
@@ -25,6 +25,7 @@ _BATCH = 4096
 _MARSHAL_VERSION = 2  # the last that does not tell shared or interned objects from equal ones
 _SHORT = 256
 _METHODS = (types.FunctionType, classmethod, staticmethod, property)
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
 _CLASS_DATA = ("_member_map_", "__pydantic_fields__", "__struct_defaults__")
 _PLACES = ("__file__", "__name__")
 _REFLECTIVE = ("globals", "eval", "exec")
@@ -54,6 +55,11 @@ def _is_plain(batch: Sequence[Any]) -> bool:
     return False
 
 
+def _methods_by_name(member: tuple[str, object]) -> str:
+    """The order of a class's data may count, as that of any dict."""
+    return member[0] if isinstance(member[1], _METHODS) else ""
+
+
 def fingerprint(*objects: object) -> str:
     return Fingerprint(objects).digest
 
@@ -68,6 +74,8 @@ class Fingerprint:
         self._depth = 0
         self._noted: set[object] = set()
         self._waiting: list[tuple[str, object]] = []
+        self._homes: set[str] = set()  # the modules of the user's functions and classes
+        self._is_opaque = False  # an object hides its state
 
         top = self._of(subject)
         if type(subject) is dict and len(subject) <= _SHORT:
@@ -78,6 +86,9 @@ class Fingerprint:
         while self._waiting:
             name, value = self._waiting.pop()
             found.setdefault(name, set()).add(self._of(value))
+            if self._is_opaque and not self._waiting:  # a slot makes such an object by importing its module
+                for home in self._homes - {"__main__"}:
+                    self._reach_source(home)
         self.parts = {name: _hash(*sorted(found[name])).hex()[:16] for name in sorted(found)}
         self.digest = _hash(top, self._of(self.parts)).hex()
 
@@ -110,7 +121,7 @@ class Fingerprint:
         if kind is list or kind is tuple:
             return self._sequence(kind.__name__, value)
         if kind is dict or kind is types.MappingProxyType:
-            return self._mapping(value)
+            return self._sequence("dict", [*value, *value.values()])
         if isinstance(value, set | frozenset):
             return _hash(self._all(kind, getattr(value, "__dict__", None)), *sorted(map(self._of, value)))
         if isinstance(value, type):
@@ -121,54 +132,58 @@ class Fingerprint:
             return self._module(value)
         if (parts := array_parts(value)) is not None:
             return self._all(*parts)
-        return self._all(kind, *ingredients(value))
+        made_of = ingredients(value)
+        self._is_opaque |= made_of is None
+        return self._all(kind, *made_of or ())
 
     def _sequence(self, tag: str, items: list[Any] | tuple[Any, ...]) -> bytes:
         digest = hashlib.sha256(tag.encode())
         for start in range(0, len(items), _BATCH):
-            batch = items[start : start + _BATCH]
-            if _is_plain(batch):
-                digest.update(marshal.dumps(batch, _MARSHAL_VERSION))
-            else:
-                digest.update(self._all(*(stacked(batch) or batch)))
+            digest.update(self._batch(items[start : start + _BATCH]))
         return digest.digest()
 
-    def _mapping(self, mapping: Mapping[Any, Any]) -> bytes:
-        """Order does not count: a dict that was filled from a set has another in each process."""
-        sortable = set(map(type, mapping)) in ({str}, {int})
-        keys = sorted(mapping) if sortable else sorted(mapping, key=self._of)
-        return self._sequence("dict", [*keys, *(mapping[key] for key in keys)])
+    def _batch(self, batch: Sequence[Any], depth: int = 3) -> bytes:
+        """`depth` ends the descent into records that refer to each other."""
+        if _is_plain(batch):
+            return marshal.dumps(batch, _MARSHAL_VERSION)
+        if depth and (columns := record_columns(batch)):
+            return _hash(self._of(type(batch[0])), *(self._batch(column, depth - 1) for column in columns))
+        return self._all(*(stacked(batch) or batch))
 
     def _class(self, cls: type) -> bytes:
-        if not bytecode.is_own(cls.__module__):
+        if not isinstance(vars(cls).get("__module__", ""), str):  # as in the type of Cython's functions
+            return self._all("installed", cls.__qualname__)
+        if not sources.is_own(cls.__module__):
             return self._all("installed", _public_home(cls.__module__), cls.__qualname__)
+        self._homes.add(cls.__module__)
         namesakes = self.classes.setdefault((cls.__module__, cls.__qualname__), [])
         namesakes.append(cls)
         place = (cls.__module__, cls.__qualname__, len(namesakes))
         # Python and libraries keep caches, addresses and line numbers under names like _x_ and __x__.
         body = {
             name: member
-            for name, member in vars(cls).items()
+            for name, member in sorted(vars(cls).items(), key=_methods_by_name)
             if not name[0] == name[-1] == "_" or isinstance(member, _METHODS) or is_library_wrapper(member)
         } | {name: getattr(cls, name) for name in _CLASS_DATA if hasattr(cls, name)}
         self._later(id(cls), cls.__qualname__, (place, type(cls), cls.__bases__, body))
         return self._all("class", place)
 
     def _module(self, module: types.ModuleType) -> bytes:
-        if not bytecode.is_own(module.__name__):
+        if not sources.is_own(module.__name__):
             return self._all("installed", module.__name__)
         members = {name: value for name, value in vars(module).items() if not name.startswith("__")}
         self._later(id(module), f"module {module.__name__}", members)
         return self._all("module", module.__name__)
 
     def _function(self, fn: types.FunctionType) -> bytes:
-        home = fn.__globals__.get("__name__")
-        if bytecode.is_own(home):
+        home = fn.__globals__.get("__name__", "")
+        if sources.is_own(home):
+            self._homes.add(home)
             self._reach_globals(fn)
-            self._reach_imports(fn.__code__, fn.__globals__.get("__package__"))
+            self._reach_imports(fn.__code__, home, fn.__globals__.get("__package__"))
             self._reach_loaded(fn)
-            body: object = (home, bytecode.outline(fn.__code__))
-        elif not bytecode.is_own(fn.__module__) and find_named(fn.__module__, fn.__qualname__) is fn:
+            body: object = (home, fn.__name__, bytecode.outline(fn.__code__))
+        elif not sources.is_own(fn.__module__) and find_named(fn.__module__, fn.__qualname__) is fn:
             return self._all("installed", _public_home(fn.__module__), fn.__qualname__)
         elif fn.__code__.co_filename.startswith("<"):  # compiled from text, such as a formula
             body = (home, bytecode.outline(fn.__code__))
@@ -185,25 +200,39 @@ class Fingerprint:
                 continue
             value = fn.__globals__[name]
             for attribute in attributes:
-                is_own_module = isinstance(value, types.ModuleType) and bytecode.is_own(value.__name__)
+                is_own_module = isinstance(value, types.ModuleType) and sources.is_own(value.__name__)
                 if not is_own_module or attribute not in vars(value):
                     break
                 name, value = f"{name}.{attribute}", None if attribute in _PLACES else vars(value)[attribute]
+            if isinstance(value, _FUNCTIONS) and value.__name__ in bytecode.IMPORTERS:  # under another name
+                self._reach_importable(fn.__code__, home)
             label = f"{name} as used by {fn.__qualname__}"
             self._later((id(fn.__globals__), label), label, (home, value))
 
     def _reach_loaded(self, fn: types.FunctionType) -> None:
         """The script may have set values in a module that the function imports, and calls get those."""
-        used = {name for code in nested_code(fn.__code__) for name in code.co_names}.difference(_PLACES)
+        used = bytecode.names_and_texts(fn.__code__)[0].difference(_PLACES)
         for home in bytecode.imported_names(fn.__code__, fn.__globals__.get("__package__")):
-            if (module := sys.modules.get(home)) and bytecode.is_own(home):
+            if (module := sys.modules.get(home)) and sources.is_own(home):
                 for name in sorted(used.intersection(vars(module))):
                     if not isinstance(value := vars(module)[name], types.ModuleType):
                         self._later((home, name), f"{home}.{name}", value)
 
-    def _reach_imports(self, code: types.CodeType, package: str | None) -> None:
+    def _reach_imports(self, code: types.CodeType, home: str, package: str | None) -> None:
         """A module that a function imports may not be loaded here, so all of its source counts."""
         for name in bytecode.imported_names(code, package):
-            if name not in self._noted and (found := bytecode.own_module_code(name)):
-                self._later(name, f"module {name}", bytecode.outline(found[0]))
-                self._reach_imports(*found)
+            self._reach_source(name)
+        if bytecode.IMPORTERS & bytecode.names_and_texts(code)[0]:
+            self._reach_importable(code, home)
+
+    def _reach_source(self, name: str) -> None:
+        if name not in self._noted and (found := sources.own_module_code(name)):
+            code, package = found
+            self._later(name, f"module {name}", bytecode.outline(code))
+            self._reach_imports(code, name, package)
+
+    def _reach_importable(self, code: types.CodeType, home: str) -> None:
+        """Which module `importlib` will be asked for is not known, so each that it could find counts."""
+        mentioned = re.findall(r"\w+", " ".join(bytecode.names_and_texts(code)[1]))
+        for name, digest in sources.importable(home, mentioned):
+            self._later((name, digest), f"module {name}, which importlib could load", digest)

@@ -1,20 +1,27 @@
 """What an object is made of, as far as that is the same in every process."""
 
+import abc
 import copyreg
 import enum
 import functools
 import gc
+import operator
 import os
 import struct
 import sys
+import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable, MappingView
+from collections.abc import Callable, Iterable, MappingView, Sequence
 from typing import Any
 
 from farmcore.runs import bytecode
+from farmcore.runs.sources import is_own
 
-_OPAQUE = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet, type(os.environ))
+_OF_THE_PROCESS = (
+    *(weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet),
+    *map(type, (os.environ, threading.Lock(), threading.RLock(), vars(abc.ABC)["_abc_impl"])),
+)
 
 
 def find_named(module: str, qualname: str) -> Any:
@@ -25,9 +32,9 @@ def find_named(module: str, qualname: str) -> Any:
     return found
 
 
-def ingredients(value: Any) -> Iterable[Any]:
-    """What an object is made of, apart from its type."""
-    if isinstance(value, _OPAQUE) or _is_shared_generator(value):
+def ingredients(value: Any) -> Iterable[Any] | None:
+    """What an object is made of, apart from its type. None if it hides that, as an open file does."""
+    if isinstance(value, _OF_THE_PROCESS) or _is_shared_generator(value):
         return []
     if isinstance(value, enum.Enum):
         return value.name, value.value
@@ -49,9 +56,35 @@ def ingredients(value: Any) -> Iterable[Any]:
         return bytecode.outline(value)
     if isinstance(value, struct.Struct):
         return [value.format]
+    if type(value) is find_named("numpy", "vectorize"):
+        return value.pyfunc, value.otypes, value.signature, value.excluded
     if is_library_wrapper(value):
         return [value.__wrapped__]
     return _reduced(value)
+
+
+def record_columns(items: Sequence[Any]) -> list[Sequence[Any]] | None:
+    """The field names and then the columns of many like dicts, dataclasses or named tuples; else None."""
+    kind = type(items[0])
+    if len(items) < 16 or len(set(map(type, items))) > 1:
+        return None
+    if kind.__bases__ == (tuple,) and hasattr(kind, "_fields") and not kind.__dictoffset__:
+        return [kind._fields, *zip(*items, strict=True)]
+    if _is_bare_dataclass(kind):
+        items = list(map(vars, items))
+    elif kind is not dict:
+        return None
+    names = list(items[0])
+    if set(map(type, names)) != {str} or not all(map(names.__eq__, map(list, items))):
+        return None
+    return [names, *(list(map(operator.itemgetter(name), items)) for name in names)]
+
+
+def _is_bare_dataclass(kind: type) -> bool:
+    """Whether an instance is nothing but its `__dict__`."""
+    special = {"__slots__", "__reduce__", "__reduce_ex__", "__getstate__", "__new__"}
+    bases = map(vars, kind.__mro__[:-1])
+    return hasattr(kind, "__dataclass_fields__") and all(map(special.isdisjoint, bases))
 
 
 def _is_shared_generator(value: Any) -> bool:
@@ -65,20 +98,19 @@ def is_library_wrapper(value: Any) -> bool:
     """A cache, compiler or task around a function: its own state is counters and ids."""
     if not callable(value) or isinstance(value, functools.partial):
         return False
-    return "__wrapped__" in getattr(value, "__dict__", ()) and not bytecode.is_own(type(value).__module__)
+    return "__wrapped__" in getattr(value, "__dict__", ()) and not is_own(type(value).__module__)
 
 
-def _reduced(value: Any) -> Iterable[Any]:
+def _reduced(value: Any) -> Iterable[Any] | None:
     reducer: Callable[[Any], Any] | None = copyreg.dispatch_table.get(type(value))
     try:
         recipe = reducer(value) if reducer else value.__reduce_ex__(4)
     except RecursionError:
         raise
     except Exception:
-        return [getattr(value, "__dict__", None)] if bytecode.is_own(type(value).__module__) else []
+        return [getattr(value, "__dict__", None)] if is_own(type(value).__module__) else None
     if isinstance(recipe, str):  # only a name, though a ufunc from `frompyfunc` holds the user's function
         held = [part for part in gc.get_referents(value) if isinstance(part, types.FunctionType)]
         return getattr(value, "__module__", None), recipe, held
     maker, arguments, state, items, pairs = (*recipe, None, None, None)[:5]
-    in_order = list if hasattr(value, "move_to_end") else dict
-    return maker, arguments, state, list(items or ()), in_order(pairs or ())
+    return maker, arguments, state, list(items or ()), list(pairs or ())

@@ -1,4 +1,5 @@
 import collections
+import dataclasses
 import importlib
 import json
 import os
@@ -15,6 +16,8 @@ from hypothesis import strategies as st
 
 from farmcore.runs.fingerprint import Fingerprint
 from farmcore.runs.fingerprint import fingerprint as digest
+from farmcore.wire.modules import is_own_path
+from tests.support import write_files
 
 SCRIPT = """
 import abc, collections, dataclasses, enum, functools, json, logging, pathlib, re, threading, typing
@@ -54,7 +57,7 @@ def fit(x):
     return x in {"p", "q", "r"}, WORDS, Point(x), Pair(), Colour.RED, fib(x), helper.shift(x), np.sqrt
 
 table = pd.DataFrame({"s": sorted(WORDS), "t": pd.date_range("2020", periods=4, tz="UTC")})
-data = [{w: len(w) for w in WORDS}, collections.Counter(WORDS), {Point(1), Point(2)}, table,
+data = [{w: WORDS for w in sorted(WORDS)}, collections.Counter(sorted(WORDS)), {Point(1), Point(2)}, table,
         np.random.default_rng(1), pathlib.Path("a"), np.array([WORDS, None]), np.ones(3, np.longdouble)]
 print(json.dumps([Fingerprint(fit).digest, Fingerprint(fit).parts, [Fingerprint(d).digest for d in data]]))
 """
@@ -77,9 +80,9 @@ def test_a_moved_script_with_new_comments_matches_under_another_hash_seed(tmp_pa
 
 
 CODE = """
-import functools, helper
+import abc, functools, helper
 SCALE, UNUSED = 2, 5
-class Model:
+class Model(abc.ABC):
     bias = 7
     def predict(self, x): return x - self.bias
     @property
@@ -154,6 +157,36 @@ def test_other_changes_do_not_count(edited, old, new):
     assert edited().digest == edited(old, new).digest
 
 
+@pytest.mark.parametrize(
+    ("source", "file"),
+    [
+        ("import importlib\ndef it(name): return importlib.import_module(name).K", "model.py"),
+        ("from importlib import import_module as load\ndef it(name): return load(name).K", "models/a.py"),
+        ("def it(name): return __import__(f'deep.models.{name}')", "deep/models/a.py"),
+        ("def it(name): import registry", "model.py"),
+        ("from store import it", "store.py"),
+    ],
+)
+def test_a_change_behind_importlib_or_an_open_connection_is_found(tmp_path, monkeypatch, source, file):
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *filter(lambda path: not is_own_path(path), sys.path)])
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "loop").symlink_to(tmp_path)
+    others = {"registry.py": "from importlib import import_module", "broken.py": "def", "out/1.txt": ""}
+
+    def fingerprint(timeout):
+        text = f"import sqlite3\nDB = sqlite3.connect(':memory:', {timeout})\ndef it(): return DB"
+        write_files(tmp_path, {file: text})
+        exec(source, space := {"__name__": "__main__"})
+        found = digest(space["it"])
+        write_files(tmp_path, {f"out/{timeout}.txt": "what calls write does not count"})
+        if store := sys.modules.pop("store", None):
+            store.DB.close()
+        return found
+
+    write_files(tmp_path, others)
+    assert fingerprint(1) == fingerprint(1) != fingerprint(2)
+
+
 DYNAMIC = "def make(k):\n class A: v = k\n return A\nA, B = make(1), make(2)"
 
 
@@ -178,6 +211,10 @@ DYNAMIC = "def make(k):\n class A: v = k\n return A\nA, B = make(1), make(2)"
         ("import struct; it = struct.Struct(@@)", "'i'", "'f'"),
         ("it = compile('x + @@', 'formula', 'eval')", "1", "2"),
         ("it = {'a': @@}.values()", "1", "2"),
+        ("it = dict.fromkeys(@@)", "'ab'", "'ba'"),
+        ("import collections; it = collections.defaultdict(int, dict.fromkeys(@@))", "'ab'", "'ba'"),
+        ("import enum\nclass it(enum.Enum): @@", "A = 1; B = 2", "B = 2; A = 1"),
+        ("import numpy; it = numpy.vectorize(abs, otypes=[@@])", "int", "float"),
     ],
 )
 def test_a_change_in_an_unusual_place_is_found(monkeypatch, source, old, new):
@@ -218,6 +255,22 @@ def test_look_alikes_differ():
         *(table.astype("category"), table.astype(str), table.astype(object), *nullable, *ordered),
     ]
     assert len(set(map(digest, subjects))) == len(subjects)
+
+
+Pair = collections.namedtuple("Pair", "a b")
+
+
+@pytest.mark.parametrize("make", [dict, Pair, dataclasses.make_dataclass("Row", "ab")])
+def test_many_like_records_differ_by_any_field(make):
+    def records(last):
+        return [make(a=n, b=make(a="x", b=last if n == 49 else 0)) for n in range(50)]
+
+    assert digest(records(1)) == digest(records(1)) != digest(records(1.0))
+
+
+def test_the_order_of_one_dict_among_many_counts():
+    rows = [{"a": 1, "b": 1}] * 50
+    assert len({digest(each) for each in (rows, [*rows[1:], {"b": 1, "a": 1}], [{"b": 1, "a": 1}] * 50)}) == 3
 
 
 def test_layout_in_memory_does_not_count():
