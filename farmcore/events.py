@@ -22,20 +22,25 @@ EventKind = Literal[
 ]
 
 
-class WorkerStatus(Struct, kw_only=True):
+class WorkerFigures(Struct, kw_only=True):
+    """What a worker has and has done, whether it is live or in the record."""
+
     id: int
+    host: str
+    cores: int
+    memory_bytes: int
+    """Granted; 0 if unknown."""
+    n_done: int = 0
+    cpu_s: float = 0
+    peak_memory_bytes: int = 0
+
+
+class WorkerStatus(WorkerFigures, kw_only=True):
     job: int
     job_id: str
     """The scheduler's name for the job; empty for a worker started by hand."""
-    host: str
     state: Literal["busy", "idle", "leaving", "disconnected"]
-    cores: int
     busy_cores: int
-    memory_bytes: int
-    """Granted; 0 if unknown."""
-    n_done: int
-    cpu_s: float
-    peak_memory_bytes: int
     seconds_left: float | None
 
 

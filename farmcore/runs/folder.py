@@ -13,6 +13,20 @@ def runs_root(run_dir: str | None) -> Path:
     return Path(run_dir or platformdirs.user_state_path("hpcfarm") / "runs").absolute()
 
 
+def replace_file(path: Path, content: bytes, *, sync: bool = False) -> None:
+    """Write an owner-only file in one step, so that no reader and no kill meets half of it."""
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        with open(draft, "wb", opener=lambda file, flags: os.open(file, flags, 0o600)) as file:
+            file.write(content)
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
@@ -34,8 +48,6 @@ class RunFolder:
         return self.path / "logs"
 
     def write(self, name: str, content: bytes) -> Path:
-        """Write an owner-only file."""
-        path = self.path / name
-        with open(path, "wb", opener=lambda file, flags: os.open(file, flags, 0o600)) as file:
-            file.write(content)
-        return path
+        """Write an owner-only file, whole or not at all."""
+        replace_file(self.path / name, content)
+        return self.path / name

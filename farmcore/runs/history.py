@@ -8,7 +8,9 @@ import copy
 import math
 from collections.abc import Iterator
 
-from msgspec import Struct
+from msgspec import Struct, field
+
+from farmcore.events import WorkerFigures
 
 BUCKETS_PER_DOUBLING = 2
 
@@ -40,21 +42,14 @@ class Cell(Struct, array_like=True, gc=False):
             self.label, self.lead_s = label, -self.lead_s
 
 
-class Worker(Struct, kw_only=True):
-    id: int
-    host: str
-    cores: int
-    memory_bytes: int
+class Worker(WorkerFigures, kw_only=True):
     joined: float
     left: float | None = None
     is_lost: bool = False
     reason: str = ""
-    n_done: int = 0
     finished_s: float = 0
     seen_s: float = 0
-    cpu_s: float = 0
-    peak_memory_bytes: int = 0
-    cells: dict[int, Cell] = {}
+    cells: dict[int, Cell] = field(default_factory=dict)
 
     def measured(self, cpu_s: float, peak_memory_bytes: int) -> None:
         self.cpu_s = max(self.cpu_s, cpu_s)

@@ -25,13 +25,13 @@ _UNQUEUED = ("local", "serial", "ssh", "mpi")
 
 
 class Recorder:
-    def __init__(self, folder: RunFolder, settings: Settings, scheduler: str) -> None:
+    def __init__(self, folder: RunFolder, settings: Settings, scheduler: str, is_queued: bool = True) -> None:
         self.folder = folder
         self._scheduler = scheduler
         self._settings = {k: v for k, v in settings.given().items() if k not in _MAY_HOLD_SECRETS}
         self._began, self._zero = time.time(), time.monotonic()
         self._lock = threading.Lock()  # over the historian
-        self._historian = Historian(is_queued=scheduler not in _UNQUEUED)
+        self._historian = Historian(is_queued=is_queued and scheduler not in _UNQUEUED)
         self._status = Status(scheduler=scheduler, folder=str(folder.path))
         self._stale = {HEAD_FILE, HISTORY_FILE}
         self._written: dict[str, tuple[float, int]] = {}  # when, and how many bytes
@@ -137,7 +137,7 @@ class Recorder:
         return False
 
     def _replace(self, name: str, data: bytes) -> None:
-        self.folder.write(f"{name}.new", data).replace(self.folder.path / name)
+        self.folder.write(name, data)
         self._written[name] = (self._now(), len(data))
 
 

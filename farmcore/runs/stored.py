@@ -41,7 +41,7 @@ class Master(msgspec.Struct):
     def this_process(cls) -> "Master":
         space = Path("/proc/self/ns/pid")
         return cls(
-            os.uname().nodename, os.getpid(), space.stat().st_ino if space.exists() else 0, _born(None)
+            os.uname().nodename, os.getpid(), space.stat().st_ino if space.exists() else 0, birth_of(None)
         )
 
     def is_alive(self) -> bool | None:
@@ -49,10 +49,10 @@ class Master(msgspec.Struct):
         here = Master.this_process()
         if (self.host, self.pid_space) != (here.host, here.pid_space):
             return None
-        return abs(_born(self.pid) - self.born) < 5
+        return abs(birth_of(self.pid) - self.born) < 5
 
 
-def _born(pid: int | None) -> float:
+def birth_of(pid: int | None) -> float:
     """When a live process began, counted from boot so that setting the clock changes nothing; else -inf."""
     import psutil
 
