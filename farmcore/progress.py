@@ -5,11 +5,11 @@ import logging
 import os
 import sys
 import threading
+import traceback
 from collections import deque
 from typing import NamedTuple, Protocol
 
 from farmcore.events import Event, Status
-from farmcore.settings import Settings
 from farmcore.units import format_time
 
 BAR_AFTER_S = 2.0
@@ -151,18 +151,30 @@ class _NotebookBar:
         self.show(frame, 0)
 
 
+def _is_notebook() -> bool:
+    return "IPython.display" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+
+
 def _open_view() -> _View:
-    shell = sys.modules["IPython"].get_ipython() if "IPython.display" in sys.modules else None
-    if hasattr(shell, "kernel"):
+    if _is_notebook():
         return _NotebookBar()
     is_terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
     return _TerminalBar() if is_terminal and _TerminalBar.turn.acquire(blocking=False) else _Lines()
 
 
+def _is_at_prompt() -> bool:
+    """Whether the user of an interactive shell may be typing, and is not waiting for a farm or a future."""
+    if not hasattr(sys, "ps1") or _is_notebook():
+        return False
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    homes = (each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame)) if frame else ()
+    return not any(home.startswith(("farmcore.", "concurrent.futures.")) for home in homes)
+
+
 class Progress:
     """A subscriber to a farm's events. It shows nothing of work that is soon over."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: object = None) -> None:
         self._first_at: float | None = None
         self._spell: _Spell | None = None
         self._view: _View | None = None
@@ -184,12 +196,18 @@ class Progress:
                 _say(line)
 
     def _show(self, frame: Frame, elapsed_s: float) -> None:
-        if elapsed_s >= BAR_AFTER_S:
+        if _is_at_prompt():
+            self._close_view(frame)
+        elif elapsed_s >= BAR_AFTER_S:
             self._view = self._view or _open_view()
             self._view.show(frame, elapsed_s)
 
     def _end_spell(self, now: float, status: Status) -> None:
-        spell, view = self._spell, self._view
-        self._spell = self._view = None
-        if spell and view:
-            view.close(spell.frame(now, status))
+        spell, self._spell = self._spell, None
+        if spell:
+            self._close_view(spell.frame(now, status))
+
+    def _close_view(self, frame: Frame) -> None:
+        view, self._view = self._view, None
+        if view:
+            view.close(frame)

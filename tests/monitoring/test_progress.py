@@ -3,17 +3,18 @@ import logging
 import re
 import subprocess
 import sys
+import threading
 
 import pytest
 
-from farmcore import Event, Settings, Status
+from farmcore import Event, Status
 from farmcore.progress import Progress
 from tests.monitoring.simulated import worker_status
 
 
 @pytest.fixture
 def progress():
-    return Progress(Settings())
+    return Progress()
 
 
 @pytest.fixture(autouse=True)
@@ -30,10 +31,10 @@ def tell(progress, time, done, left, kind="progress", before=(0, 0), **more):
 def test_a_short_run_shows_nothing_and_imports_no_rich():
     script = """
 import sys
-from farmcore import Event, Settings, Status
+from farmcore import Event, Status
 from farmcore.progress import Progress
 sys.stderr.isatty = lambda: True
-progress = Progress(Settings())
+progress = Progress()
 progress(Event(kind="scheduler", text="local", data={"auto": False}))
 progress(Event(kind="progress", text="", time=1, status=Status(n_waiting=5), data={"before": [0, 0]}))
 progress(Event(kind="summary", text="", time=2, status=Status(n_done=5, usage="some")))
@@ -85,6 +86,17 @@ def test_stopped_work_is_not_shown_as_complete(progress, capsys):
     assert capsys.readouterr().err.endswith("5/100 calls in 11 s\n")
 
 
+def test_nothing_is_drawn_over_a_prompt_but_a_wait_at_it_shows_progress(progress, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)
+    for time in (0, 10):
+        background = threading.Thread(target=tell, args=(progress, time, time, 20 - time))
+        background.start()
+        background.join()
+    assert capsys.readouterr().err == ""
+    tell(progress, 11, 11, 9)  # now the main thread is within farmcore
+    assert "11/20 calls" in capsys.readouterr().err
+
+
 class Terminal(io.StringIO):
     def isatty(self):
         return True
@@ -93,7 +105,7 @@ class Terminal(io.StringIO):
 def test_a_bar_leaves_piped_output_alone_and_is_not_shared(progress, monkeypatch, capsys):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
-    second = Progress(Settings())
+    second = Progress()
     for each in (progress, second):
         for time in (0, 10):
             tell(each, time, time, 20 - time, jobs_pending=1, reasons={"[/bold]": 1})
