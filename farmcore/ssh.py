@@ -26,11 +26,20 @@ _OPTIONS = (
     "RemoteCommand=none",
     "ClearAllForwardings=yes",
     "ForwardX11=no",
+    "LogLevel=VERBOSE",  # or newer clients do not say that a connection closed before the server's greeting
 )
-_DENIED = re.compile(r"Permission denied|authentication failures|Authentication failed|Host key verif")
+_CHATTER = re.compile(
+    r"^(OpenSSH_|Authenticated (to|using) |Transferred: |Bytes per second: ).*\n?", re.MULTILINE
+)
+_BEFORE_GREETING = re.compile(
+    r"_exchange_identification: .*(\s+banner exchange.*)?(\s+Connection \w+ by .*)?"
+)
+_DENIED = re.compile(
+    r"Permission denied|[Aa]uthentication fail|Host key verif|Connection (closed|reset) by (?!peer)"
+)
 _NETWORK = re.compile(
     r"connect to host|Could not resolve|timed out|not responding|Broken pipe|exchange_identification"
-    r"|Connection (to \S+ )?(closed|reset|refused)|Network is|closed by remote host|mux_client"
+    r"|Connection (reset|refused)|Network is|mux_client"
 )
 
 # The user's shell may be csh or fish, so it gets one fixed line and the script follows on standard input.
@@ -80,6 +89,15 @@ def ssh_argv(destination: str, settings: Settings) -> list[str]:
     """The command up to and including the host. ssh keeps an option's first value, so the user's win."""
     ours = [word for option in _OPTIONS for word in ("-o", option)]
     return ["ssh", *settings.ssh_options, "-T", *ours, "--", destination]
+
+
+def is_denial(said: str) -> bool:
+    """Whether what ssh said may mean a failed login.
+
+    A server that denies an account, as PAM does, often just closes the connection. Only a close that came
+    before its greeting is sure to have cost no attempt.
+    """
+    return bool(_DENIED.search(_BEFORE_GREETING.sub("", said)))
 
 
 class RemoteModule:
@@ -145,7 +163,8 @@ class RemoteModule:
     def error_tail(self) -> str:
         """The end of what ssh and the remote side wrote to standard error."""
         size = os.fstat(self._errors.fileno()).st_size
-        return os.pread(self._errors.fileno(), 4000, max(0, size - 4000)).decode(errors="replace").strip()
+        tail = os.pread(self._errors.fileno(), 4000, max(0, size - 4000))
+        return _CHATTER.sub("", tail.decode(errors="replace")).strip()
 
     def failure(self) -> StartupError:
         """Why the output ended."""
@@ -154,10 +173,10 @@ class RemoteModule:
         except subprocess.TimeoutExpired:
             status = -1
         said = self.error_tail()
-        is_link = self.host or (_NETWORK.search(said) and not _DENIED.search(said))
+        is_link = self.host or (_NETWORK.search(said) and not is_denial(said))
         if status < 0 or (status == 255 and is_link):
             return Unreachable(f"ssh cannot reach {self.via}: {said or 'the link broke'}")
-        if status == 255:
+        if status == 255 and (is_denial(said) or "closed by remote host" not in said):  # that follows a login
             return LoginRefused(
                 f"The login to {self.via} failed, and is not tried again: {said}\n"
                 f"Check that `ssh {self.via} true` works here, with the same ssh_options."

@@ -9,12 +9,11 @@ from farmcore.schedulers.base import Unavailable
 from farmcore.schedulers.commands import Outcome, run_command
 from farmcore.schedulers.scripts import quote
 from farmcore.settings import Settings
-from farmcore.ssh import ssh_argv
+from farmcore.ssh import is_denial, ssh_argv
 
 SSH_FAILED = 255
 RECHECK_S = 20
 STARTED = "hpcfarm: the job has started"
-DENIED = re.compile(r"Permission denied|[Aa]uthentication fail|Host key verif")
 
 # The user's shell may be csh or fish, so it gets one plain line and this follows on standard input.
 # The second `cat` takes the job's output once the connection is gone, so that a write cannot fail.
@@ -102,12 +101,12 @@ class Logins:
 
     def _run(self, host: str, script: str) -> Outcome:
         argv = self._argv(host, "bash -s")
-        if DENIED.search(self.failed.get(host, "")):  # another try could lock the account
+        if is_denial(self.failed.get(host, "")):  # another try could lock the account
             return Outcome(argv, SSH_FAILED, "", self.failed[host])
         try:
             outcome = run_command(argv, stdin=script + "\n")
         except Unavailable as error:
             return Outcome(argv, SSH_FAILED, "", str(error))
-        if outcome.code == SSH_FAILED and DENIED.search(outcome.err):
+        if outcome.code == SSH_FAILED and is_denial(outcome.err):
             self.failed[host] = outcome.err.strip()
         return outcome

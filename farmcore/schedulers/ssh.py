@@ -18,10 +18,11 @@ from farmcore.schedulers.base import JobRequest, JobStatus, Unavailable
 from farmcore.schedulers.environment import job_environment
 from farmcore.schedulers.files import last_lines, log_path, write_ticket
 from farmcore.schedulers.hosts import Host, parse_hosts
-from farmcore.schedulers.logins import DENIED, RECHECK_S, SSH_FAILED, STARTED, Logins, keeper
+from farmcore.schedulers.logins import RECHECK_S, SSH_FAILED, STARTED, Logins, keeper
 from farmcore.schedulers.processes import ProcessScheduler, wait_until
 from farmcore.schedulers.scripts import quote, render_script
 from farmcore.settings import Settings
+from farmcore.ssh import is_denial
 
 
 class _Place(NamedTuple):
@@ -154,7 +155,7 @@ class SshPool(ProcessScheduler):
             return None
         host, said = _split(job_id)[0], last_lines(log_path(self.folder, child.job))
         # A busy sshd turns some connections away while it serves others.
-        is_busy = not DENIED.search(said) and any(map(self._has_started, self._places[host]))
+        is_busy = not is_denial(said) and any(map(self._has_started, self._places[host]))
         if child.process.returncode == SSH_FAILED and not is_busy:
             self._logins.failed[host] = said
         others_left = len(self._logins.failed) < len(self._hosts)

@@ -2,6 +2,7 @@ import json
 import os
 import socket
 import sys
+import threading
 
 import pytest
 
@@ -9,13 +10,16 @@ from farmcore.errors import StartupError
 from farmcore.settings import Settings
 from farmcore.ssh import LoginRefused, Unreachable, run_module
 
+UNGREETED = "kex_exchange_identification: Connection closed by remote host\nConnection closed by"
+
 
 def echo(settings, **changes):
     return json.loads(run_module(Settings(**settings | changes), "json.tool", input=b"[1]"))
 
 
-def test_a_banner_and_a_start_of_twenty_seconds_do_no_harm(ssh):
-    ssh.behave(r"printf 'Welcome \377\nQuota: 93%%'; echo Maintenance on Friday >&2; sleep 20")
+@pytest.mark.parametrize("delay_s", [1, pytest.param(20, marks=pytest.mark.soak)])
+def test_a_banner_and_a_slow_start_do_no_harm(ssh, delay_s):
+    ssh.behave(rf"printf 'Welcome \377\nQuota: 93%%'; echo Maintenance on Friday >&2; sleep {delay_s}")
     assert echo(ssh.settings, setup="echo activating; cat") == [1]
 
 
@@ -25,6 +29,12 @@ def test_a_banner_and_a_start_of_twenty_seconds_do_no_harm(ssh):
         ("me@login: Permission denied (publickey).", LoginRefused),
         ("Too many authentication failures; Connection closed by 10.0.0.1", LoginRefused),
         ("Your account has expired", LoginRefused),
+        ("Connection closed by 10.0.0.1 port 22", LoginRefused),
+        (
+            f"Connection closed by 10.0.0.1 port 22\n{UNGREETED} UNKNOWN port 65535",
+            LoginRefused,
+        ),  # a jump host
+        (f"{UNGREETED} 10.0.0.1 port 22", Unreachable),
         ("ssh: Could not resolve hostname login", Unreachable),
     ],
 )
@@ -88,6 +98,19 @@ def test_what_real_openssh_says_is_understood(tmp_path):
         closed.bind(("127.0.0.1", 0))
         with pytest.raises(Unreachable, match="Connection refused"):
             echo(settings("-p", closed.getsockname()[1]))
+    for greeting, kind in [(b"", Unreachable), (b"SSH-2.0-OpenSSH_9.2\r\n", LoginRefused)]:
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            threading.Thread(target=hang_up, args=(server, greeting)).start()
+            with pytest.raises(kind, match=r"Connection closed by 127\.0\.0\.1"):
+                echo(settings("-p", server.getsockname()[1]))
+
+
+def hang_up(server, greeting):
+    with server.accept()[0] as connection:
+        connection.sendall(greeting)
+        connection.shutdown(socket.SHUT_WR)
+        while connection.recv(4096):
+            pass
 
 
 @pytest.mark.parametrize("said", ["", "bash: /etc/profile.d/site.sh: Permission denied"])

@@ -109,9 +109,9 @@ def test_a_refused_login_is_not_repeated_and_the_master_ends_at_its_limit(ssh, s
     with Farm(**settings, reattach_within=1) as farm:
         processes = family(farm)
         future = farm.submit(held_call(tmp_path), 1)
-        ssh.behave(DENIED)
+        ssh.behave("echo 'Connection closed by 10.0.0.1 port 22' >&2; exit 255")
         ssh.signal()
-        with pytest.raises(FarmError, match=r"(?s)Lost the master.*Permission denied.*hpcfarm cancel \d"):
+        with pytest.raises(FarmError, match=r"(?s)Lost the master.*not tried again.*hpcfarm cancel \d"):
             future.result(60)
     wait_until(have_ended(processes))
     assert ssh.logins() == ["login", "login"]
