@@ -72,6 +72,8 @@ class Checkpoint:
         """Open and lock the checkpoint of the run that the named objects of `identity` describe."""
         if if_changed not in _CHOICES:
             raise ValueError(f'if_changed={if_changed!r} must be "error", "keep" or "restart"')
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f'checkpoint={path!r} must be the path of a file, such as "run.ckpt"')
         self.path = Path(path).expanduser().resolve()
         prints = {name: _fingerprint(name, subject) for name, subject in identity.items()}
         self._identity = _Identity(

@@ -41,6 +41,11 @@ def test_chunks_come_back_in_order(path):
     assert path.stat().st_mode & 0o077 == 0
 
 
+def test_a_checkpoint_that_is_no_path_is_refused():
+    with pytest.raises(TypeError, match="checkpoint=True must be the path"):
+        opened(True)
+
+
 def test_it_can_be_read_while_a_run_holds_it(path):
     with opened(path):
         results = farmcore.read_checkpoint(path)
