@@ -4,24 +4,30 @@ import os
 import re
 import subprocess
 import sys
+import typing
 from pathlib import Path
 
 import pytest
 
 import farmcore
+from farmcore.events import EventKind
 from tests.support import run_script
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks_of(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+@pytest.mark.parametrize("page", ["../README", "python", "checkpoints", "monitoring", "engines"])
+def test_the_examples_of_a_page_run(tmp_path, page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL)
+    assert blocks
+    for block in blocks:
+        run_script(tmp_path, block, env=os.environ | {"HPCFARM_SCHEDULER": "local"})
 
 
-@pytest.mark.parametrize("block", blocks_of("README.md") + blocks_of("docs/python.md"), ids=lambda block: "")
-def test_the_examples_of_the_readme_and_the_python_page_run(tmp_path, block):
-    run_script(tmp_path, block, env=os.environ | {"HPCFARM_SCHEDULER": "local"})
+def test_every_kind_of_event_is_documented():
+    page = (ROOT / "docs" / "monitoring.md").read_text()
+    assert [kind for kind in typing.get_args(EventKind) if f"`{kind}`" not in page] == []
 
 
 @pytest.mark.parametrize("scheduler", ["local", pytest.param("slurm", marks=pytest.mark.testbed("slurm"))])

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -107,13 +106,3 @@ def test_rounds_go_on_from_the_last_one_stored():
         with pytest.raises(CheckpointError, match="What differs: until"):
             farm.run(step, [0], until=lambda n: n == 7, checkpoint="fits.ckpt")
         assert farm.run(step, [0], until=lambda n: n == 6, checkpoint="fits.ckpt") == [6]
-
-
-@pytest.mark.parametrize("page", ["checkpoints.md", "monitoring.md"])
-def test_the_example_in_the_docs(page):
-    (example,) = re.findall(
-        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs" / page).read_text(), re.S
-    )
-    subprocess.run(
-        [sys.executable, "-c", example], check=True, env={**os.environ, "HPCFARM_SCHEDULER": "local"}
-    )
