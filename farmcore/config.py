@@ -88,12 +88,19 @@ def read_config(check_settings: Check, check_limits: Check) -> Config:
     return config
 
 
-def read_document(path: Path) -> Table:
+def read_text(path: Path) -> str:
     try:
-        text = path.read_text("utf-8-sig")
-        document = tomllib.loads(text)
+        return path.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text: save it as UTF-8 ({error})") from None
+    except OSError as error:
+        raise ValueError(f"{path} cannot be read: {error.strerror}") from None
+
+
+def read_document(path: Path) -> Table:
+    text = read_text(path)
+    try:
+        document = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         at = re.search(r"at line (\d+)", str(error))
         line = " in " + ascii(text.split("\n")[int(at[1]) - 1]) if at else ""
@@ -101,8 +108,6 @@ def read_document(path: Path) -> Table:
             f"{path} is not valid TOML: {error}{line}. "
             'Write key = "value", with plain spaces and straight quotes'
         ) from None
-    except OSError as error:
-        raise ValueError(f"{path} cannot be read: {error.strerror}") from None
     if str(version := document.pop("version", VERSION)) != str(VERSION):
         raise ValueError(f"{path} has version = {version!r}, but this hpcfarm reads version {VERSION}")
     return document

@@ -69,6 +69,9 @@ class Settings:
     parallel_environment: str | None = _setting(
         None, parsers.word, "Grid Engine's environment for jobs of several cores.", "found with qconf"
     )
+    check_nodes: bool = _setting(
+        True, parsers.switch, "Refuse a job that none of the scheduler's present nodes can give."
+    )
     hosts: tuple[str, ...] = _setting(
         (), parsers.hosts, "The ssh scheduler's hosts, each as `[user@]name[:cores=8][:jobs=2][:load=4.5]`."
     )
@@ -95,6 +98,9 @@ class Settings:
     ports: str | None = _setting(None, parsers.ports, "The port, or range of ports, for the master.", "any")
     run_dir: str | None = _setting(
         None, parsers.path, "Where run folders, with scripts and logs, go.", "~/.local/state/hpcfarm/runs"
+    )
+    shared_run_dir: bool = _setting(
+        True, parsers.switch, "Whether nodes see `run_dir`. If not, the scheduler carries the farm's secret."
     )
     profile: str | None = _setting(None, parsers.word, "A named table of hpcfarm.toml.")
     progress: bool = _setting(True, parsers.switch, "Show progress while work takes a while.")
@@ -135,7 +141,7 @@ class Settings:
 
         config = read_config(check_settings, check_limits)
         profiles = config.profiles | {name: config.profiles.get(name, {}) | carried[name] for name in carried}
-        direct = _from_variables(skip=arguments) | arguments
+        direct = from_variables(skip=arguments) | arguments
         name = (config.settings | direct).get("profile")
         values = config.settings | profiles.get(name or "", {}) | direct
         if name and name not in profiles and not values.get("via"):
@@ -208,7 +214,18 @@ _PARSERS = {item.name: item.metadata["parse"] for item in fields(Settings)}
 _PATHS = ("template", "python", "workdir", "run_dir")
 _OF_A_JOB = {item.name for item in fields(Resources)} | {
     *("setup", "template", "python", "workdir", "env"),
-    *("memory_scope", "memory_resource", "parallel_environment"),
+    *("memory_scope", "memory_resource", "parallel_environment", "check_nodes"),
+}
+_CALL_OPTIONS = {
+    "common",
+    "needs",
+    "call_timeout",
+    "retries",
+    "seed",
+    "chunk_size",
+    "label",
+    "priority",
+    "checkpoint",
 }
 _OTHER_TOOLS_WORDS = {
     "partition": "queue",
@@ -231,12 +248,15 @@ _OTHER_TOOLS_WORDS = {
 def check_settings(table: Mapping[str, Any]) -> Table:
     """The parsed values of those that are set. A name that is no setting is refused."""
     for name in table:
+        if name in _CALL_OPTIONS:
+            raise TypeError(f"{name!r} is no setting of a farm: give it to its run, map or options")
         if name not in _PARSERS:
             raise TypeError(parsers.unknown("setting", name, _PARSERS, _OTHER_TOOLS_WORDS.get(name)))
     return {name: _PARSERS[name](value, name) for name, value in table.items() if value is not None}
 
 
-def _from_variables(skip: Table) -> Table:
+def from_variables(skip: Table) -> Table:
+    """The parsed values of the `HPCFARM_*` variables."""
     values = {}
     for variable, text in os.environ.items():
         if not variable.startswith("HPCFARM_") or not text:

@@ -1,12 +1,12 @@
 """`hpcfarm init`: a commented profile, from what the host that submits has."""
 
-import getpass
 import json
 import os
 import shlex
 import sys
 import textwrap
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -16,18 +16,11 @@ import click
 from farmcore.cli.flags import setting_flags
 from farmcore.cli.on_login import ask
 from farmcore.config import FILE_NAME, VERSION, read_document, user_folder
-from farmcore.schedulers import Unavailable, resolve_name
-from farmcore.schedulers.commands import run_command
-from farmcore.settings import Settings, check_settings
+from farmcore.runs.folder import RunFolder
+from farmcore.schedulers import Unavailable, create_scheduler, resolve_name
+from farmcore.schedulers.directives import DirectiveScheduler
+from farmcore.settings import Settings, check_settings, from_variables
 
-# Commands that print one name a line, and the lines of heading before them.
-_QUEUES = {
-    "slurm": (["sinfo", "--noheader", "--format=%P (%l, %c cores, %m MB)"], 0),
-    "sge": (["qconf", "-sql"], 0),
-    "lsf": (["bqueues", "-w"], 1),
-    "pbs": (["qstat", "-Q"], 2),
-    "torque": (["qstat", "-Q"], 2),
-}
 _EXAMPLES: dict[str, Any] = {
     "max_jobs": 10,
     "cores": 4,
@@ -46,6 +39,7 @@ class Found:
     modules: list[str]
     queues: list[str]
     accounts: list[str]
+    unsupported: tuple[str, ...] = ()
 
 
 @click.command()
@@ -59,7 +53,7 @@ def command(user: bool, print_only: bool, settings: dict[str, Any]) -> None:
     """
     given = check_settings(settings)
     name = given.pop("profile", None)
-    found = ask(detect, Settings(**given))
+    found = ask(detect, Settings(**from_variables(skip=given) | given | {"profile": None}))
     name = name or found.scheduler
     if print_only:
         click.echo(profile_text(name, given, found), nl=False)
@@ -70,24 +64,14 @@ def command(user: bool, print_only: bool, settings: dict[str, Any]) -> None:
 
 
 def detect(settings: Settings) -> Found:
-    scheduler = resolve_name(settings)
-    queues, accounts = [], []
-    if scheduler in _QUEUES:
-        argv, n_headings = _QUEUES[scheduler]
-        queues = [line if scheduler == "slurm" else line.split()[0] for line in _lines(argv)[n_headings:]]
-    if scheduler == "slurm":
-        accounts = _lines(["sacctmgr", "-nP", "show", "assoc", f"user={getpass.getuser()}", "format=account"])
-    modules = [name for name in os.environ.get("LOADEDMODULES", "").split(":") if name]
-    return Found(scheduler, sys.executable, modules, queues, accounts)
-
-
-def _lines(argv: list[str]) -> list[str]:
-    """They only feed comments, so a scheduler that is down gives none."""
-    try:
-        output = run_command(argv, timeout_s=20).checked()
-    except Unavailable:
-        return []
-    return list(dict.fromkeys(line.strip() for line in output.splitlines() if line.strip()))
+    name = resolve_name(settings)
+    modules = [module for module in os.environ.get("LOADEDMODULES", "").split(":") if module]
+    found = Found(name, sys.executable, modules, [], [])
+    with suppress(Unavailable, ValueError):  # these only feed comments, and the profile may be incomplete
+        if isinstance(scheduler := create_scheduler(settings, RunFolder(Path("RUN"))), DirectiveScheduler):
+            found.queues, found.accounts = scheduler.queues(), scheduler.accounts()
+            found.unsupported = scheduler.unsupported
+    return found
 
 
 def profile_text(name: str, given: Mapping[str, Any], found: Found) -> str:
@@ -101,8 +85,8 @@ def profile_text(name: str, given: Mapping[str, Any], found: Found) -> str:
     seen = {"queue": found.queues, "account": found.accounts}
     blocks = []
     for item in fields(Settings):
-        if item.name in values or item.name in examples:
-            here = f" Found: {'; '.join(seen[item.name])}." if seen.get(item.name) else ""
+        if item.name in values or item.name in examples.keys() - found.unsupported:
+            here = f" Found: {'; '.join(dict.fromkeys(seen[item.name]))}." if seen.get(item.name) else ""
             comment = textwrap.fill(
                 item.metadata["help"] + here, 100, initial_indent="# ", subsequent_indent="# "
             )

@@ -2,6 +2,7 @@
 
 from pkgutil import resolve_name as import_object
 
+from farmcore.parsers import unknown
 from farmcore.runs.folder import RunFolder
 from farmcore.schedulers.base import JobRequest, JobStatus, Scheduler, Unavailable
 from farmcore.schedulers.detect import detect
@@ -37,10 +38,7 @@ def resolve_name(settings: Settings) -> str:
         return detect(settings)
     if name in _BUILT_IN or name == "serial" or name in _plug_ins():
         return name
-    from difflib import get_close_matches
-
-    hint = "".join(f" Did you mean {near!r}?" for near in get_close_matches(name.lower(), names(), 1))
-    raise ValueError(f"scheduler={name!r} is unknown.{hint} The schedulers are: {', '.join(names())}")
+    raise ValueError(unknown("scheduler", name, names()))
 
 
 def create_scheduler(settings: Settings, folder: RunFolder) -> Scheduler:

@@ -1,6 +1,7 @@
 """Running a scheduler's commands: without a shell or a terminal, and never for ever."""
 
 import os
+import pwd
 import re
 import shlex
 import signal
@@ -12,6 +13,7 @@ from typing import NamedTuple
 
 from farmcore.schedulers.base import Unavailable
 from farmcore.schedulers.environment import job_environment
+from farmcore.units import parse_size
 
 TIMEOUT_S = 60.0
 
@@ -76,6 +78,19 @@ def clock_seconds(text: str) -> float | None:
     if not (match := re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", text.strip())):
         return None
     return sum(int(n or 0) * unit for n, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
+
+
+def listed_size(text: str) -> int:
+    """Bytes in a node's memory, such as "62.3G" or "4060600kb", or 0 for the "-" of a node that is down."""
+    try:
+        return parse_size(text)
+    except ValueError:
+        return 0
+
+
+def user_name() -> str:
+    """As the scheduler knows us, whatever USER says."""
+    return pwd.getpwuid(os.getuid()).pw_name
 
 
 def signal_group(leader: int, number: int) -> None:

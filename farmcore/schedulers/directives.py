@@ -1,22 +1,26 @@
-"""What a scheduler that reads directives from a script is handed: the script, and an environment."""
+"""What a scheduler that reads directives is handed: a script that fits its site, and an environment."""
 
+import math
+import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from farmcore.resources import Shape
 from farmcore.runs.folder import RunFolder
-from farmcore.schedulers.base import JobRequest, Scheduler
+from farmcore.schedulers.base import JobRequest, Scheduler, Unavailable
 from farmcore.schedulers.commands import Outcome, run_command
 from farmcore.schedulers.environment import job_environment
-from farmcore.schedulers.files import ticket_path
-from farmcore.schedulers.scripts import quote, quoted_exports, render_script
+from farmcore.schedulers.nodes import Node, fit
+from farmcore.schedulers.scripts import quote, render_script, ticket_source
 from farmcore.settings import Settings
 
 NEVER = r"(?!)"
 
 _PREFIXES = re.compile(r"#(SBATCH|\$|BSUB|PBS|CONDOR)(?=\s)")
+_SIZES = {"cores": "cores", "memory_mb": "memory_bytes", "gpus": "gpus", "walltime": "walltime_s"}
 _PLAIN_PATH = re.compile(r"[A-Za-z0-9_./+=-]+")
 
 # Enough to find the caller's programs and modules. The whole environment is not sent, because schedulers
@@ -44,6 +48,18 @@ class DirectiveScheduler(Scheduler):
     unsupported: ClassVar[tuple[str, ...]] = ()
     """Fields of `Shape` that this scheduler has no general directive for."""
 
+    temporary: ClassVar[str] = NEVER
+    """Matches the errors that may pass, such as a controller that is down."""
+
+    queue_variable: ClassVar[str] = ""
+    """Names the queue where the script does not."""
+
+    tells_memory: ClassVar[bool] = False
+    """A worker can see how much memory its job has. Otherwise the script says what was asked for."""
+
+    returns_output: ClassVar[bool] = False
+    """A job's output is copied back when it ends, so the node need not see where it goes."""
+
     forwards_environment: ClassVar[bool] = False
     """Jobs inherit the variables of the submit command."""
 
@@ -53,6 +69,8 @@ class DirectiveScheduler(Scheduler):
     def __init__(self, settings: Settings, folder: RunFolder) -> None:
         super().__init__(settings, folder)
         self.directives(settings.shape())
+        self._answers: dict[tuple[str, ...], str] = {}
+        self._notes: set[str] = set()
 
     def environment(self) -> dict[str, str]:
         """The variables of this scheduler's commands."""
@@ -60,17 +78,50 @@ class DirectiveScheduler(Scheduler):
         variables.pop("CUDA_VISIBLE_DEVICES", None)  # this machine's GPUs are not the node's
         return variables
 
-    def run(
-        self,
-        argv: Sequence[str],
-        *,
-        stdin: str = "",
-        env: Mapping[str, str] | None = None,
-        cwd: Path | None = None,
-        timeout_s: float | None = None,
-    ) -> Outcome:
-        """Run one of the scheduler's commands. Raises `Unavailable` if it hangs."""
-        return run_command(argv, stdin=stdin, env=env or self.environment(), cwd=cwd, timeout_s=timeout_s)
+    def run(self, argv: Sequence[str], **options: Any) -> Outcome:
+        """Run one of the scheduler's commands, with the options of `run_command`."""
+        return run_command(argv, **{"env": self.environment(), **options})
+
+    def ask(self, *argv: str) -> str:
+        """What a command says of the site's set-up, asked once. It is empty if the site does not tell."""
+        if argv not in self._answers:
+            outcome = self.run(argv)
+            if self.is_temporary(outcome):
+                raise Unavailable(str(outcome))
+            self._answers[argv] = "" if outcome.code else outcome.out
+        return self._answers[argv]
+
+    def is_temporary(self, outcome: Outcome) -> bool:
+        return bool(re.search(self.temporary, " ".join(outcome.text.split()), re.IGNORECASE))
+
+    def queues(self) -> list[str]:
+        """The site's queues, for `hpcfarm init` to show."""
+        return []
+
+    def accounts(self) -> list[str]:
+        """The user's accounts, likewise."""
+        return []
+
+    def nodes(self, shape: Shape) -> list[Node]:
+        """The nodes that a job of this shape might get. With none, nothing is checked."""
+        return []
+
+    def fitted(self, request: JobRequest) -> JobRequest:
+        """The request, within what some node can give. Raises `SubmitError` if its calls need more."""
+        shape, replaced = request.shape, self.replaced(request.shape)
+        if not (request.settings.check_nodes and any(shape[:4])) or "queue" in replaced:
+            return request
+        unasked: dict[str, Any] = {_SIZES[name]: math.inf for name in replaced & _SIZES.keys()}
+        nodes = [node._replace(**unasked) for node in dict.fromkeys(self.nodes(shape))]
+        shape, note = fit(shape, request.least, nodes, os.environ.get(self.queue_variable, ""))
+        if note and note not in self._notes:
+            self._notes.add(note)
+            self.warn(note)
+        return replace(request, shape=shape)
+
+    def script_leak(self) -> str:
+        """Who else could read a submitted script, or "" if it is private and so may carry the ticket."""
+        return "does not say that it keeps a job's script private"
 
     def variables(self, request: JobRequest) -> dict[str, object]:
         """More variables for the template."""
@@ -78,7 +129,7 @@ class DirectiveScheduler(Scheduler):
 
     def ticket(self, request: JobRequest) -> str:
         """Shell text for where a job finds its ticket."""
-        return quote(ticket_path(self.folder, request.shape.profile))
+        return ticket_source(self, request)
 
     def output_name(self, request: JobRequest) -> str:
         """The file for what the scheduler itself has to say. Jobs of an array add "-INDEX"."""
@@ -123,8 +174,9 @@ class DirectiveScheduler(Scheduler):
         output = self.folder.logs / self.output_name(request)
         # Each scheduler has its own rules for odd characters in a directive's path, and some have none.
         # The script opens its own log, so only the scheduler's remarks are lost where they go unwritten.
-        is_plain = _PLAIN_PATH.fullmatch(str(output))
-        forwarded = {k: v for k, v in self.environment().items() if _FORWARDED.fullmatch(k)}
+        is_plain = (self.settings.shared_run_dir or self.returns_output) and _PLAIN_PATH.fullmatch(
+            str(output)
+        )
         variables = {
             "prefix": self.prefix,
             "directives": self.directives(request.shape),
@@ -134,10 +186,17 @@ class DirectiveScheduler(Scheduler):
             "no_requeue": True,
             "log": f"{quote(self.folder.logs)}/job-{job}.log",
             "unset": self.presets,
-            "exports": {} if self.forwards_environment else quoted_exports(forwarded),
+            "exports": self._exports(request.shape),
         }
         variables |= self.variables(request) | dict.fromkeys(self.replaced(request.shape), 0)
         return render_script(self, request, ticket=self.ticket(request), job=job, **variables)
+
+    def _exports(self, shape: Shape) -> dict[str, object]:
+        variables = {} if self.forwards_environment else self.environment()
+        exports: dict[str, object] = {k: quote(v) for k, v in variables.items() if _FORWARDED.fullmatch(k)}
+        if shape.memory_bytes and not self.tells_memory and "memory_mb" not in self.replaced(shape):
+            exports["FARMCORE_MEMORY"] = shape.memory_bytes
+        return exports
 
 
 def _mentions(option: str, line: str) -> bool:

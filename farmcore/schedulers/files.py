@@ -22,10 +22,10 @@ def ticket_path(folder: RunFolder, profile: str = "") -> Path:
 
 
 def write_ticket(folder: RunFolder, request: JobRequest) -> None:
-    """Jobs may be reading the file, so it is replaced whole, and only if it differs."""
+    """Jobs may be reading the file, so it is replaced only if it differs."""
     path = ticket_path(folder, request.shape.profile)
     if request.ticket and not (path.exists() and path.read_bytes() == request.ticket.encode()):
-        folder.write("ticket.new", request.ticket.encode()).replace(path)
+        folder.write(path.name, request.ticket.encode())
 
 
 def remove_tickets(folder: RunFolder) -> None:
@@ -48,13 +48,10 @@ def last_lines(path: Path) -> str:
         return "\n".join(file.read().decode(errors="replace").splitlines()[-_TAIL_LINES:])
 
 
-def describe_log(path: Path) -> str:
+def describe_log(path: Path, if_missing: str = "") -> str:
     try:
         os.listdir(path.parent)  # makes an NFS client forget that the file was missing
         lines = last_lines(path)
     except OSError:
-        return (
-            f"The log {path} is not visible yet. If it never appears, the job did not start, or its node "
-            "cannot write there: set run_dir to a folder that the nodes share."
-        )
+        return f"The log {path} is not visible yet. {if_missing}".strip()
     return f"The log {path} ends:\n{lines}" if lines else f"The log {path} is empty so far."

@@ -12,10 +12,12 @@ from typing import ClassVar
 
 import msgspec
 
+from farmcore.resources import Shape
 from farmcore.schedulers.base import Cause, JobRequest, JobStatus, Unavailable
 from farmcore.schedulers.batch import BatchScheduler
 from farmcore.schedulers.commands import Outcome
 from farmcore.schedulers.files import ticket_path
+from farmcore.schedulers.nodes import Node
 from farmcore.schedulers.scripts import quote
 from farmcore.worker.grant import PRESET_THREAD_COUNTS
 
@@ -46,6 +48,8 @@ class HTCondor(BatchScheduler):
     first_index = 0
     index_separator = "."
     cancel_command = ("condor_rm",)
+    tells_memory = True
+    carries_ticket = returns_output = True
     presets = PRESET_THREAD_COUNTS
     unsupported = ("queue",)
     replaceable: ClassVar = {
@@ -71,6 +75,19 @@ class HTCondor(BatchScheduler):
     def variables(self, request: JobRequest) -> dict[str, object]:
         name = self.output_name(request)
         return {"transfer": True, "output": f"logs/{name}", "output_per_job": request.count > 1}
+
+    def nodes(self, shape: Shape) -> list[Node]:
+        if (
+            self.ask("condor_config_val", "FLOCK_TO").strip()
+            or "universe" in " ".join(shape.directives).lower()
+        ):
+            return []  # the job may run outside this pool
+        sizes = ("TotalSlotCpus", "TotalSlotMemory", "TotalSlotGPUs ?: 0")
+        slots = self.ask(
+            "condor_status", "-constraint", "DynamicSlot =!= true", "-af", *map("int({})".format, sizes)
+        )
+        rows = re.findall(r"(?m)^(\d+) (\d+) (\d+)$", slots)
+        return [Node(int(cores), int(megabytes) << 20, int(gpus)) for cores, megabytes, gpus in rows]
 
     def ticket(self, request: JobRequest) -> str:
         path = ticket_path(self.folder, request.shape.profile)

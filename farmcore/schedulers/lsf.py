@@ -1,15 +1,18 @@
 """IBM Spectrum LSF 10.1: bsub, bjobs and bkill. Sizes carry their unit, since a site may set any default."""
 
 import json
+import math
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from itertools import dropwhile
 from pathlib import Path
 from typing import ClassVar
 
+from farmcore.resources import Shape
 from farmcore.schedulers.base import Cause, JobRequest, JobStatus, Unavailable
 from farmcore.schedulers.batch import BatchScheduler
-from farmcore.schedulers.commands import Outcome
+from farmcore.schedulers.commands import Outcome, listed_size
+from farmcore.schedulers.nodes import Node
 
 _FIELDS = "jobid jobindex stat exit_code time_left exit_reason pend_reason"
 _NONE_FOUND = r"is not found|No (unfinished |matching )?job found"
@@ -44,26 +47,46 @@ class Lsf(BatchScheduler):
     job_id = r"Job <(\d+)> is submitted"
     temporary = (
         r"Cannot connect to LSF|LSF is down|not responding|LSF is processing your request|Please wait"
-        r"|Failed in an LSF library call|Queue has been closed|try later"
+        r"|Failed in an LSF library call|Queue has been closed|try later|Communication timeout"
+        r"|Timeout on connect call|Connection refused by server|No job Id can be used now|daemon cannot fork"
     )
-    job_limit = r"Pending job (slots? )?threshold reached"
+    job_limit = r"Pending job (slots? )?threshold reached|queue has reached its job limit"
     array_limit = r"Job array index too large"
-    already_gone = r"already finished|No matching job found|is not found"
+    already_gone = r"already finished|No matching job found|is not found|Operation is in progress"
 
     def environment(self) -> dict[str, str]:
         """LSF's commands would otherwise try for ever."""
         return super().environment() | {"LSB_NTRIES": "1"}
 
-    @cached_property
+    def _table(self, *argv: str) -> list[dict[str, str]]:
+        """A command's wide listing, by the names in its heading."""
+        rows = [line.split() for line in self.ask(*argv, "-w").splitlines()]
+        rows = list(dropwhile(lambda row: row[:1] not in (["HOST_NAME"], ["QUEUE_NAME"]), rows))
+        return [dict(zip(rows[0], row, strict=False)) for row in rows[1:] if row]
+
+    def queues(self) -> list[str]:
+        return [row["QUEUE_NAME"] for row in self._table("bqueues")]
+
+    def nodes(self, shape: Shape) -> list[Node]:
+        """bsub itself refuses what is over a queue's limits."""
+        slots = {row["HOST_NAME"]: row.get("MAX", "") for row in self._table("bhosts", "-X")}
+        return [
+            Node(
+                int(most) if (most := slots.get(row["HOST_NAME"], "")).isdecimal() else math.inf, memory_bytes
+            )
+            for row in self._table("lshosts")
+            if (memory_bytes := listed_size(row.get("maxmem", "")))
+        ]
+
+    def script_leak(self) -> str:
+        return "shows a job's script and variables to other users, and promises no file mode for `bsub -f`"
+
     def _reserves_per_core(self) -> bool:
-        said = self.run(["bparams", "-a"])
-        if self.is_temporary(said):
-            raise Unavailable(str(said))
-        return bool(re.search(r"RESOURCE_RESERVE_PER_(TASK|SLOT)\s*=\s*Y", said.out, re.IGNORECASE))
+        return bool(re.search(r"(?i)RESOURCE_RESERVE_PER_(TASK|SLOT)\s*=\s*Y", self.ask("bparams", "-a")))
 
     def variables(self, request: JobRequest) -> dict[str, object]:
         shape, scope = request.shape, request.settings.memory_scope
-        if not scope and shape.memory_bytes and shape.cores > 1 and self._reserves_per_core:
+        if not scope and shape.memory_bytes and shape.cores > 1 and self._reserves_per_core():
             scope = "core"
         return {"one_host": shape.cores > 1, "memory_scope": scope or "job"}
 

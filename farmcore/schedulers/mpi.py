@@ -6,10 +6,14 @@ from shutil import which
 from farmcore.runs.folder import RunFolder
 from farmcore.schedulers.base import JobRequest
 from farmcore.schedulers.environment import job_environment
-from farmcore.schedulers.files import ticket_path, write_ticket
+from farmcore.schedulers.files import write_ticket
 from farmcore.schedulers.processes import ProcessScheduler
-from farmcore.schedulers.scripts import quote, render_script
+from farmcore.schedulers.scripts import render_script, ticket_source, with_ticket
 from farmcore.settings import Settings
+
+# Launchers hand variables to the ranks over their own channel, where other users cannot list them.
+# Open MPI does so only for names that start like this.
+_CARRIER = "OMPI_HPCFARM_SCRIPT"
 
 
 class Mpi(ProcessScheduler):
@@ -29,21 +33,22 @@ class Mpi(ProcessScheduler):
         shape = request.settings.shape()
         given = {"FARMCORE_CORES": shape.cores, "FARMCORE_MEMORY": shape.memory_bytes}
         exports = {name: value for name, value in given.items() if value}
-        return render_script(
-            self, request, ticket=quote(ticket_path(self.folder, request.shape.profile)), exports=exports
-        )
+        return render_script(self, request, ticket=ticket_source(self, request), exports=exports)
 
     def submit(self, request: JobRequest) -> list[str]:
         self.pace()
         write_ticket(self.folder, request)
-        path = self.folder.write(f"job-{request.first_job}.sh", os.fsencode(self.script(request)))
-        env = job_environment(same_allocation=True)
+        script, env = self.script(request), job_environment(same_allocation=True)
+        source = [str(self.folder.write(f"job-{request.first_job}.sh", os.fsencode(script)))]
+        if request.ticket and not self.settings.shared_run_dir:
+            env[_CARRIER] = f"unset {_CARRIER}\n{with_ticket(script, request.ticket)}"
+            source = ["-c", f'eval "${{{_CARRIER}:?the launcher does not pass variables on}}"']
         if request.shape.cores != 1:
             # Open MPI would bind a rank, and so all its slots, to one core. Version 5 has the second name.
             env.setdefault("OMPI_MCA_hwloc_base_binding_policy", "none")
             env.setdefault("PRTE_MCA_hwloc_default_binding_policy", "none")
         launcher = () if request.command else self._launcher
-        child = self.start(request, request.first_job, [*launcher, "bash", str(path)], env)
+        child = self.start(request, request.first_job, [*launcher, "bash", *source], env)
         self.children[str(child.process.pid)] = child
         return [str(child.process.pid)]
 

@@ -3,22 +3,23 @@
 qstat's plain long form is read, not its JSON, which is invalid when a job's variables hold odd characters.
 """
 
-import os
-import pwd
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import ClassVar
 
+from farmcore.resources import Shape
 from farmcore.schedulers.base import Cause, JobRequest, JobStatus, Unavailable
 from farmcore.schedulers.batch import BatchScheduler
-from farmcore.schedulers.commands import Outcome, clock_seconds
+from farmcore.schedulers.commands import Outcome, clock_seconds, listed_size, user_name
+from farmcore.schedulers.nodes import Node
 
 
 class PbsPro(BatchScheduler):
     name = "pbs"
     prefix = "#PBS"
     index = "PBS_ARRAY_INDEX"
+    returns_output = True
     cancel_command = ("qdel",)
     presets: ClassVar[tuple[str, ...]] = ("OMP_NUM_THREADS",)
     unsupported: ClassVar[tuple[str, ...]] = ("gpu_model",)
@@ -37,10 +38,14 @@ class PbsPro(BatchScheduler):
     temporary = (
         r"(cannot|could ?n[o']t) connect to|Connection (refused|timed out)|End of (File|message)"
         r"|Invalid credential|Queue is not enabled|too busy|Server shutting down|Communication failure"
+        r"|No free connections|connection table full|Expired credential"
     )
     job_limit = r"would exceed .*limit|Maximum number of jobs"
     array_limit = r"Array job exceeds server or queue size limit"
-    already_gone = r"Unknown Job Id|Job has finished|invalid for state of job|nonexistent job id"
+    already_gone = (
+        r"Unknown Job Id|Job has finished|invalid for (state of job|finished array subjob)|nonexistent job id"
+        r"|Delete already in progress"
+    )
     max_array = 10000
 
     array_flag: ClassVar[str] = "-J"
@@ -54,6 +59,24 @@ class PbsPro(BatchScheduler):
 
     def variables(self, request: JobRequest) -> dict[str, object]:
         return {"shell": "/bin/bash"}
+
+    def queues(self) -> list[str]:
+        return re.findall(r"(?m)^Queue: (\S+)", self.ask("qstat", "-Q", "-f"))
+
+    def nodes(self, shape: Shape) -> list[Node]:
+        """qsub itself refuses what is over a queue's limits. Torque has the second of each pair of names."""
+        nodes = []
+        for host in re.split(r"\n(?=\S)", self.ask("pbsnodes", "-a")):
+            cores = re.search(r"\s(?:resources_available\.ncpus|np) = (\d+)", host)
+            memory = re.search(r"(?:\sresources_available\.mem = |\bphysmem=)(\w+)", host)
+            gpus = re.search(r"\s(?:resources_available\.ngpus|gpus) = (\d+)", host)
+            if cores and memory and (memory_bytes := listed_size(memory[1])):
+                nodes.append(Node(int(cores[1]), memory_bytes, int(gpus[1]) if gpus else 0))
+        # Where no node counts GPUs, the site has its own way with them.
+        return nodes if any(node.gpus for node in nodes) else [Node(*node[:2]) for node in nodes]
+
+    def script_leak(self) -> str:
+        return ""
 
     def run_submit(self, request: JobRequest, name: str, script: Path) -> Outcome:
         array = [self.array_flag, f"1-{request.count}"] if request.count > 1 else []
@@ -97,7 +120,8 @@ class PbsPro(BatchScheduler):
 
     def _status(self, job: dict[str, str]) -> JobStatus:
         state, comment = job.get("job_state", ""), job.get("comment", "")
-        if state in ("F", "X", "C"):
+        # A job that was moved to another server keeps state M here, and only its substate tells of its end.
+        if state in ("F", "X", "C") or (state == "M" and job.get("substate") in ("91", "92", "93")):
             if "exit_status" not in job:
                 return JobStatus("ended", comment or "finished")
             code = int(job["exit_status"])
@@ -121,6 +145,5 @@ class PbsPro(BatchScheduler):
 
     def select(self, *filters: str) -> list[str]:
         """The user's live jobs that pass these options of qselect."""
-        user = pwd.getpwuid(os.getuid()).pw_name
-        output = self.run(["qselect", *filters, "-u", user, "-s", self.live_states]).checked()
+        output = self.run(["qselect", *filters, "-u", user_name(), "-s", self.live_states]).checked()
         return self._spelt_as(re.findall(r"^\d\S*", output, re.MULTILINE), self._jobs)

@@ -24,6 +24,7 @@ class Script(BatchScheduler):
     job_id = r"^(?:Submitted batch job |\s*)(?=\S*\d)(\w[\w.:@/\[\]-]*)(?:;\S+| on cluster \S+)?\s*$"
     max_array = 1
     late_s = 10
+    tells_memory = True
 
     def __init__(self, settings: Settings, folder: RunFolder) -> None:
         if missing := [name for name in _COMMANDS if not getattr(settings, name)]:
@@ -44,6 +45,10 @@ class Script(BatchScheduler):
 
     def environment(self) -> dict[str, str]:
         return super().environment() | {"FARMCORE_JOB_NAME": self.job_name}
+
+    def script_leak(self) -> str:
+        """Only the user knows where the command takes a script, and vouches for that with shared_run_dir."""
+        return ""
 
     def run_submit(self, request: JobRequest, name: str, script: Path) -> Outcome:
         shape = request.shape

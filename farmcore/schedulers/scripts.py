@@ -5,11 +5,12 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Mapping
 
 from farmcore.schedulers.base import JobRequest, Scheduler
+from farmcore.schedulers.files import ticket_path
 from farmcore.schedulers.templating import render
 from farmcore.setup_lines import guarded_setup
+from farmcore.wire.ticket import Ticket
 
 
 def quote(word: str | os.PathLike[str]) -> str:
@@ -56,8 +57,17 @@ def render_script(
     return script
 
 
-def quoted_exports(variables: Mapping[str, str]) -> dict[str, str]:
-    return {name: quote(value) for name, value in variables.items()}
+def ticket_source(scheduler: Scheduler, request: JobRequest) -> str:
+    """Shell text for the worker's first argument: the ticket's file, or else what `with_ticket` adds."""
+    if scheduler.settings.shared_run_dir:
+        return quote(ticket_path(scheduler.folder, request.shape.profile))
+    return '- <<<"$hpcfarm_ticket"'
+
+
+def with_ticket(script: str, ticket: Ticket) -> str:
+    """The script with the secret in a variable that no child inherits, set right after the directives."""
+    line = f"hpcfarm_ticket={quote(ticket.encode().decode().strip())}\n"
+    return re.sub(r"(?m)^(?=[ \t]*[^#\s])", lambda _: line, script, count=1)
 
 
 def _resources(request: JobRequest) -> dict[str, object]:

@@ -1,7 +1,6 @@
-"""Grid Engine: qsub, qstat, qacct and qdel. Its sites name their own resources, so qconf is asked."""
+"""Grid Engine: qsub, qstat, qacct and qdel. Its sites name their own resources, so qconf and qhost are asked."""
 
-import os
-import pwd
+import math
 import re
 import time
 from collections.abc import Iterator, Sequence
@@ -10,10 +9,12 @@ from pathlib import Path
 from typing import ClassVar
 from xml.etree import ElementTree
 
+from farmcore.resources import Shape
 from farmcore.runs.folder import RunFolder
 from farmcore.schedulers.base import Cause, JobRequest, JobStatus, Unavailable
 from farmcore.schedulers.batch import BatchScheduler
-from farmcore.schedulers.commands import Outcome, clock_seconds
+from farmcore.schedulers.commands import Outcome, clock_seconds, listed_size, user_name
+from farmcore.schedulers.nodes import Node
 from farmcore.settings import Settings
 
 # In order of preference: h_vmem also limits address space, of which Python's libraries take far more
@@ -50,7 +51,6 @@ class GridEngine(BatchScheduler):
 
     def __init__(self, settings: Settings, folder: RunFolder) -> None:
         super().__init__(settings, folder)
-        self._configuration: dict[tuple[str, ...], str] = {}
         self._errors: dict[str, str] = {}
         self._reason, self._reason_until = "", 0.0
 
@@ -65,22 +65,42 @@ class GridEngine(BatchScheduler):
         gpu = next((name for name in _GPU_RESOURCES if name in scopes), "gpu")
         # A resource that is not consumed is compared with what the host has, so it takes the job's total.
         scope = scopes.get(memory) or ("core" if memory.startswith("h_") else "job")
-        projects = self._qconf("-sprjl").split() if shape.account else []
         return variables | {
             "memory_resource": memory,
             "memory_scope": settings.memory_scope or scope,
             "gpu_resource": gpu,
             "gpu_amount": f"{shape.gpus / ((shape.cores or 1) if scopes.get(gpu) == 'core' else 1):g}",
-            "account_flag": "-P" if shape.account in projects else "-A",
+            "account_flag": "-P" if shape.account and shape.account in self.accounts() else "-A",
         }
 
     def _qconf(self, *arguments: str) -> str:
-        if arguments not in self._configuration:
-            outcome = self.run(["qconf", *arguments])
-            if self.is_temporary(outcome):
-                raise Unavailable(str(outcome))
-            self._configuration[arguments] = "" if outcome.code else outcome.out
-        return self._configuration[arguments]
+        return self.ask("qconf", *arguments)
+
+    def queues(self) -> list[str]:
+        return self._qconf("-sql").split()
+
+    def accounts(self) -> list[str]:
+        return self._qconf("-sprjl").split()
+
+    def nodes(self, shape: Shape) -> list[Node]:
+        """Not `qsub -w v`, which ignores load values, and so refuses any request for mem_free."""
+        nodes = []
+        for host in _parse_xml(self.ask("qhost", "-q", "-xml")).iter("host"):
+            memory_bytes = listed_size(host.findtext("hostvalue[@name='mem_total']", ""))
+            for queue in host.iter("queue") if memory_bytes else ():
+                name, slots = queue.get("name", ""), queue.findtext("queuevalue[@name='slots']", "")
+                limits_s = [clock_seconds(limit) or math.inf for limit in self._time_limits(name)]
+                cores = int(slots) if slots.isdecimal() else math.inf
+                nodes.append(Node(cores, memory_bytes, math.inf, max(limits_s, default=math.inf), name))
+        return nodes
+
+    def _time_limits(self, queue: str) -> list[str]:
+        """The queue's h_rt, and then those of its hosts that differ."""
+        line = "".join(re.findall(r"(?m)^h_rt +(.*)", self._qconf("-sq", queue).replace("\\\n", "")))
+        return re.findall(r"(?:^|=)([\w:]+)", line)
+
+    def script_leak(self) -> str:
+        return "spools a job's script, and shows its variables, where other users can read them"
 
     def _consumables(self) -> dict[str, str]:
         """For each resource: "core" or "job" as a request of it is counted, or "" if it is not consumed."""
@@ -106,12 +126,8 @@ class GridEngine(BatchScheduler):
 
     def _queue(self) -> Iterator[ElementTree.Element]:
         """`qstat -j` answers alike for a job that is gone and a master that is down, so all are listed."""
-        user = pwd.getpwuid(os.getuid()).pw_name
-        output = self.run(["qstat", "-xml", "-r", "-s", "prs", "-u", user]).checked()
-        try:
-            root = ElementTree.fromstring(output[max(0, output.find("<?xml")) :])
-        except ElementTree.ParseError:
-            root = ElementTree.Element("")
+        output = self.run(["qstat", "-xml", "-r", "-s", "prs", "-u", user_name()]).checked()
+        root = _parse_xml(output)
         if root.tag != "job_info":
             raise Unavailable(f"qstat gave no list of jobs: {output[:500]}")
         return root.iter("job_list")
@@ -138,10 +154,8 @@ class GridEngine(BatchScheduler):
 
     def _seconds_left(self, job: ElementTree.Element) -> float | None:
         """By the job's own limit, which may be the site's default, or else by its queue's."""
-        limit = job.findtext("hard_request[@name='h_rt']")
-        if not limit:
-            queue = self._qconf("-sq", job.findtext("queue_name", "").partition("@")[0])
-            limit = "".join(re.findall(r"^h_rt +([\d:]+)", queue, re.MULTILINE))
+        queue = job.findtext("queue_name", "").partition("@")[0]
+        limit = job.findtext("hard_request[@name='h_rt']") or "".join(self._time_limits(queue)[:1])
         seconds = int(limit) if limit.isdecimal() else clock_seconds(limit)
         started = job.findtext("JAT_start_time")
         return (
@@ -175,6 +189,14 @@ class GridEngine(BatchScheduler):
 
     def named(self, name: str) -> list[str]:
         return [job_id for job in self._queue() if job.findtext("JB_name") == name for job_id in _ids(job)]
+
+
+def _parse_xml(output: str) -> ElementTree.Element:
+    """Past any banner. What cannot be read gives an empty element."""
+    try:
+        return ElementTree.fromstring(output[max(0, output.find("<?xml")) :])
+    except ElementTree.ParseError:
+        return ElementTree.Element("")
 
 
 def _ids(job: ElementTree.Element) -> list[str]:

@@ -1,18 +1,19 @@
 """Slurm: sbatch, squeue, sacct and scancel."""
 
+import math
 import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
+from farmcore.resources import Shape
 from farmcore.runs.folder import RunFolder
-from farmcore.schedulers.base import Cause, JobRequest, JobStatus, Unavailable
+from farmcore.schedulers.base import Cause, JobRequest, JobStatus
 from farmcore.schedulers.batch import BatchScheduler
-from farmcore.schedulers.commands import Outcome, clock_seconds
-from farmcore.schedulers.partitions import Node, fit, parse_nodes
+from farmcore.schedulers.commands import Outcome, clock_seconds, user_name
+from farmcore.schedulers.nodes import Node
 from farmcore.settings import Settings
 
 _ENDED: dict[str, Cause] = {
@@ -52,6 +53,8 @@ class Slurm(BatchScheduler):
     index = "SLURM_ARRAY_TASK_ID"
     index_separator = "_"
     forwards_environment = True
+    tells_memory = True
+    queue_variable = "SBATCH_PARTITION"
     cancel_command = ("scancel",)
     replaceable: ClassVar = {
         "cores": r"-c|--cpus-per-(task|gpu)",
@@ -76,31 +79,31 @@ class Slurm(BatchScheduler):
 
     def __init__(self, settings: Settings, folder: RunFolder) -> None:
         super().__init__(settings, folder)
-        self._nodes: list[Node] | None = None
         self._cluster_of: dict[str, str] = {}
         self._clusters_file = folder.path / "slurm-clusters"
-        self._warned: set[str] = set()
 
-    def submit(self, request: JobRequest) -> list[str]:
-        return super().submit(self._fitted(request))
+    def queues(self) -> list[str]:
+        return self.ask("sinfo", "--noheader", "--format=%P (%l, %c cores, %m MB)").splitlines()
 
-    def _fitted(self, request: JobRequest) -> JobRequest:
-        shape = request.shape
-        if not any(shape[:4]) or re.search(
-            r"(^|\s)(-[pM]|--partition|--clusters?)", " ".join(shape.directives)
-        ):
-            return request
-        if self._nodes is None:
-            outcome = self.run(["sinfo", "--all", "--exact", "--noheader", "--format=%P|%l|%c|%m|%G"])
-            if self.is_temporary(outcome):
-                raise Unavailable(str(outcome))
-            self._nodes = parse_nodes(outcome.out)
-        queue = shape.queue or os.environ.get("SBATCH_PARTITION", "")
-        fitted, note = fit(shape, request.least, queue, self._nodes)
-        if note and note not in self._warned:
-            self._warned.add(note)
-            self.warn(note)
-        return replace(request, shape=fitted)
+    def accounts(self) -> list[str]:
+        return self.ask("sacctmgr", "-nP", "show", "assoc", f"user={user_name()}", "format=account").split()
+
+    def nodes(self, shape: Shape) -> list[Node]:
+        directives = " ".join(shape.directives)
+        if re.search(r"(^|\s)(-M|--clusters?)", directives):
+            return []
+        nodes = parse_nodes(self.ask("sinfo", "--all", "--exact", "--noheader", "--format=%P|%l|%c|%m|%G"))
+        if re.search(r"(^|\s)(-q|--qos|--reservation)", directives):  # these can lift time limits
+            return [node._replace(walltime_s=math.inf) for node in nodes]
+        return nodes
+
+    def script_leak(self) -> str:
+        is_stored = re.search(
+            r"(?m)^AccountingStoreFlags.*job_script", self.ask("scontrol", "show", "config")
+        )
+        return (
+            "keeps scripts in this site's accounting (AccountingStoreFlags=job_script)" if is_stored else ""
+        )
 
     def run_submit(self, request: JobRequest, name: str, script: Path) -> Outcome:
         array = [f"--array=1-{request.count}"] if request.count > 1 else []
@@ -173,6 +176,20 @@ class Slurm(BatchScheduler):
 
 
 _SQUEUE = ("squeue", "--all", "--noheader", "--array")
+
+
+def parse_nodes(sinfo: str) -> list[Node]:
+    nodes = []
+    for name, star, time, cores, memory, gres in re.findall(
+        r"^(\S+?)(\*?)\|(\S+)\|(\d+)\+?\|(\d+)\+?\|(.*)$", sinfo, re.MULTILINE
+    ):
+        node = Node(walltime_s=clock_seconds(time) or math.inf, queue=name, is_default=bool(star))
+        gpus = sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:,(]+)?:(\d+)(?=[,(]|$)", gres)))
+        # A site that does not schedule memory leaves its nodes at the default of 1 MB.
+        memory_bytes = int(memory) << 20 if int(memory) > 1 else math.inf
+        is_on_demand = not int(cores)
+        nodes.append(node if is_on_demand else Node(int(cores), memory_bytes, gpus, *node[3:]))
+    return nodes
 
 
 def _on(cluster: str) -> tuple[str, ...]:

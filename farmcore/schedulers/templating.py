@@ -6,14 +6,14 @@ its own name gets the next one along, so a user's `slurm.j2` can build on the si
 
 import re
 from collections.abc import Iterator, Mapping
-from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
 
 import jinja2
 from jinja2 import nodes
 
-from farmcore.config import check_owner, search_path
+from farmcore.config import check_owner, read_text, search_path
+from farmcore.parsers import unknown
 
 PATH_VARIABLE = "HPCFARM_TEMPLATE_PATH"
 _BUILT_IN = Path(__file__).with_name("templates")
@@ -80,12 +80,7 @@ def _read(name: str) -> str:
     path = Path(name)
     if path.parent == Path.cwd():
         check_owner(path)
-    try:
-        text = path.read_text("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"Template {path} is not UTF-8 text: save it as UTF-8 ({error})") from None
-    except OSError as error:
-        raise ValueError(f"Template {path} cannot be read: {error.strerror}") from None
+    text = read_text(path)
     if not text.strip():
         raise ValueError(f'Template {path} is empty. Start it with a line such as {{% extends "slurm" %}}')
     # A block that is written on one line would run into the next directive.
@@ -102,8 +97,7 @@ def _check_blocks(environment: _Environment, name: str) -> set[str]:
     known = _check_blocks(environment, environment.join_path(extends.template.value, name))
     for node in tree.body:
         if isinstance(node, nodes.Block) and node.name not in known:
-            choices = get_close_matches(node.name, known, 1) or sorted(known)
-            raise ValueError(f"Template {name}: there is no block {node.name!r}. Try: {', '.join(choices)}")
+            raise ValueError(f"Template {name}: {unknown('block', node.name, sorted(known))}")
         if isinstance(node, nodes.Output) and any(t.data.strip() for t in node.find_all(nodes.TemplateData)):
             raise ValueError(
                 f"Template {name} extends another, so its text near line {node.lineno} must be in a block"

@@ -23,6 +23,10 @@ class Torque(PbsPro):
     causes: ClassVar[dict[int, Cause]] = {-11: "walltime", -10: "memory", 271: "cancelled"}
     history_flags = ()  # here -x means XML
 
+    def script_leak(self) -> str:
+        is_logged = re.search(r"(?i)record_job_script = t", self.ask("qstat", "-B", "-f"))
+        return "logs scripts at this site (record_job_script)" if is_logged else ""
+
     def named(self, name: str) -> list[str]:
         """The jobs of an array are named NAME-INDEX, which `qselect -N NAME` would miss."""
         wholes = self._wholes(self.select())

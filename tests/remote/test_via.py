@@ -16,7 +16,7 @@ from farmcore.remote import client, connect
 from farmcore.remote.handshake import GATE
 from farmcore.settings import Settings
 from farmcore.wire.messages import Ended, Quit
-from tests.support import is_gone, of_kind, record_events, wait_until
+from tests.support import is_gone, of_kind, record_events, run_script, wait_until
 
 OFFLINE = "echo 'ssh: connect to host login port 22: Network is unreachable' >&2; exit 255"
 DENIED = "echo 'me@login: Permission denied (publickey).' >&2; exit 255"
@@ -261,3 +261,38 @@ def test_through_real_sshd_to_real_slurm_within_the_sites_limits(tmp_path):
     (folder,) = (tmp_path / "runs").glob("*/logs/..")
     squeue = ["squeue", "-h", "-t", "pending,running", "-n", f"hpcfarm-{folder.resolve().name}"]
     assert subprocess.check_output(squeue) == b""
+
+
+def test_the_front_end_needs_nothing_that_only_linux_has(settings, tmp_path, monkeypatch):
+    """What macOS lacks is taken from the front end's process, and its temporary folder is as deep."""
+    (deep := tmp_path / ("T" * 120)).mkdir()
+    monkeypatch.setenv("TMPDIR", str(deep))
+    program = f"""
+        import mmap, os, re, select, signal, socket, sys, time
+
+        LINUX = re.compile(
+            r"memfd|MFD_|sched_[gs]etaff|pidfd|epoll|EPOLL|eventfd|pipe2|splice|fdatasync|posix_fa|O_TMPFILE"
+            r"|MADV_HUGE|MAP_POPULATE|SO_PEERCRED|TCP_KEEPIDLE|CLOCK_BOOTTIME|sigtimedwait|SIGRT|[gs]etxattr"
+        )
+        for module in (mmap, os, select, signal, socket, time):
+            for name in filter(LINUX.match, dir(module)):
+                delattr(module, name)
+        sys.modules.pop("selectors")
+        sys.modules["psutil"] = None  # it would go on reading /proc
+
+        def no_proc(event, arguments):
+            if event in ("open", "os.listdir") and str(arguments[0]).startswith(("/proc", "/sys", "/dev/shm")):
+                raise FileNotFoundError(arguments[0])
+
+        sys.addaudithook(no_proc)
+        from farmcore import Farm
+        from farmcore.cli.main import main
+
+        with Farm(**{settings | {"progress": True}}) as farm:
+            results = farm.run(lambda n, data: data * n, [1, 2], common={{"data": bytes(5 << 20)}}, checkpoint="kept")
+            print([len(result) >> 20 for result in results])
+        sys.argv[1:] = ["doctor", "--via=login", "--python", sys.executable, "--scheduler=local", "--cores=1"]
+        main()
+    """
+    output = run_script(tmp_path, program)
+    assert "[5, 10]" in output and "Ready for work." in output

@@ -73,6 +73,13 @@ class Site:
         path.chmod(0o755)
         return path
 
+    def hider(self):
+        """A command that runs its arguments where an empty file system covers the run folders."""
+        if subprocess.run(["unshare", "-rm", "true"]).returncode:
+            pytest.skip("mount namespaces are not allowed here")
+        hide = f'mount -t tmpfs none {self.settings["run_dir"]} && exec "$@"'
+        return self.command("hide", f"exec unshare -rm sh -c '{hide}' sh \"$@\"")
+
     def scheduler(self, folder=None, **settings):
         settings = Settings(**self.settings | settings)
         scheduler = create_scheduler(settings, folder or RunFolder.create(settings.run_dir))
@@ -111,10 +118,10 @@ class Site:
             self.command(name, f'exec {start} {name} "$@"')
 
     def _set_up_lsf(self):
-        self._fake("bsub bjobs bkill bparams", "lsf.py")
+        self._fake("bsub bjobs bkill bparams bqueues bhosts lshosts", "lsf.py")
 
     def _set_up_pbs(self):
-        self._fake("qsub qstat qselect qdel", "pbs.py", self.name)
+        self._fake("qsub qstat qselect qdel pbsnodes", "pbs.py", self.name)
 
     _set_up_torque = _set_up_pbs
 

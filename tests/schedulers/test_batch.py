@@ -220,6 +220,16 @@ def test_the_waiting_jobs_of_a_held_pbs_array_are_not_waited_for(site):
     assert [(one.state, one.cause) for one in found.values()] == [("running", ""), ("ended", "unstartable")]
 
 
+def test_a_pbs_job_that_was_moved_ends_when_the_other_server_says_so(site):
+    job = "Job Id: {}.head\n    job_state = M\n    substate = {}\n    comment = Job {} far\n\n"
+    site.stub("qstat", f"echo '{job.format(7, 94, 'has been moved to')}{job.format(8, 92, 'finished at')}'")
+    found = site.scheduler(scheduler="pbs").status(["7.head", "8.head"])
+    assert [(one.state, one.reason) for one in found.values()] == [
+        ("pending", "Job has been moved to far"),
+        ("ended", "Job finished at far"),
+    ]
+
+
 def test_a_live_pbs_job_is_no_stray_under_a_longer_server_name(site, calls):
     scheduler = site.scheduler(scheduler="pbs")
     site.stub("qsub", "echo 7.head")

@@ -5,10 +5,12 @@ import subprocess
 import sys
 
 import pytest
+from click.testing import CliRunner
 
 from farmcore import Settings
+from farmcore.cli import init
 from farmcore.schedulers import names, resolve_name
-from tests.schedulers.sites import on
+from tests.schedulers.sites import QUEUEING, on
 
 
 def only(site, monkeypatch, *commands):
@@ -47,7 +49,7 @@ def test_auto_does_not_guess(site, monkeypatch):
 
 
 def test_an_unknown_name_gets_the_nearest():
-    with pytest.raises(ValueError, match=r"Did you mean 'slurm'\? The schedulers are: auto, serial, local"):
+    with pytest.raises(ValueError, match=r"no scheduler 'SLRUM'\. Did you mean 'slurm'"):
         resolve_name(Settings(scheduler="SLRUM"))
 
 
@@ -71,3 +73,14 @@ create_scheduler(Settings(scheduler="local"), RunFolder.create({str(tmp_path)!r}
 print({{"jinja2", "tenacity", "psutil"}} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@on(*QUEUEING)
+def test_init_shows_the_sites_queues_and_offers_only_what_the_scheduler_takes(site, monkeypatch):
+    monkeypatch.setenv("HPCFARM_SCHEDULER", site.name)
+    done = CliRunner().invoke(init.command, ["--print"], catch_exceptions=False)
+    assert f'scheduler = "{site.name}"' in done.output
+    queues = {"slurm": "Found: main* (", "sge": "Found: all.q.", "htcondor": None}.get(
+        site.name, "Found: main; short."
+    )
+    assert queues in done.output if queues else "queue =" not in done.output

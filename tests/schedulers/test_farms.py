@@ -3,13 +3,14 @@
 import re
 import shlex
 import subprocess
+import time
 from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
 
-from farmcore import Resources, StartupError, SubmitError
+from farmcore import FarmWarning, Resources, StartupError, SubmitError
 from tests.schedulers import calls
 from tests.schedulers.sites import EVERY, on
 from tests.support import wait_until
@@ -184,3 +185,18 @@ with Farm(scheduler="mpi", run_dir="runs") as farm:
     subprocess.run(["sbatch", "-n2", "-t3", "-o", "out", "--wrap", f"{command}; touch done"], check=True)
     wait_until((site.path / "done").exists, 200)
     assert "ranks ['0', '1'] [1, 1]" in (site.path / "out").read_text()
+
+
+@on("lsf")
+def test_the_sites_cap_on_the_submit_rate_holds_whatever_the_user_sets(site, monkeypatch):
+    (site.path / "hpcfarm").mkdir()
+    (site.path / "hpcfarm/hpcfarm.toml").write_text('[limits]\nsubmit_interval = "1.5s"')
+    monkeypatch.setenv("XDG_CONFIG_DIRS", str(site.path))
+    site.command("bsub", f"date +%s.%N >>times\n{(site.path / 'bin/bsub').read_text()}")
+    with pytest.warns(FarmWarning, match="is changed to 1"):
+        farm, _ = site.farm(submit_interval=0)
+    with farm:
+        began = time.time()
+        futures = [farm.options(needs=Resources(queue=queue)).submit(abs, -1) for queue in ("main", "short")]
+        assert [future.result(120) for future in futures] == [1, 1]
+    assert float((site.path / "times").read_text().split()[1]) >= began + 1.5

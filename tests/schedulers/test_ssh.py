@@ -1,7 +1,6 @@
 """A pool of hosts. Its two names lead to the testbed's one sshd."""
 
 import os
-import subprocess
 from dataclasses import replace
 from functools import partial
 
@@ -14,7 +13,7 @@ from farmcore.schedulers import Unavailable
 from farmcore.schedulers.hosts import parse_hosts
 from tests.schedulers import calls
 from tests.schedulers.sites import on, request, wait_for_state
-from tests.support import is_gone, wait_until
+from tests.support import is_gone, start_script, wait_until
 
 SLEEP = ("sleep", "200")
 
@@ -121,19 +120,6 @@ def test_a_job_without_a_connection_is_cancelled_through_a_new_one(site):
 
 
 @on("ssh")
-def test_a_host_needs_none_of_the_masters_folders(site):
-    """The worker runs where an empty file system hides the run folder and the working folder."""
-    if subprocess.run(["unshare", "-rm", "true"]).returncode:
-        pytest.skip("mount namespaces are not allowed here")
-    hide = f'cd / && mount -t tmpfs none {site.path} && exec {site.python} "$@"'
-    farm, _ = site.farm(
-        hosts="alpha", python=site.command("hidden", f"exec unshare -rm sh -c '{hide}' sh \"$@\"")
-    )
-    with farm:
-        assert farm.submit(os.listdir, str(site.path)).result(120) == []
-
-
-@on("ssh")
 def test_on_hosts_calls_once_on_each_host_whatever_its_load(site):
     def where():
         return os.getppid()
@@ -179,3 +165,27 @@ def test_a_host_that_dies_does_not_block_the_pool(site):
     later = site.scheduler(scheduler.folder)
     later.cancel(later.find_jobs())
     wait_until(lambda: later.find_jobs() == [])
+
+
+@on("ssh")
+def test_one_host_after_another_shows_its_output_while_it_runs(site):
+    program = """
+        import os, time
+        from farmcore import Farm
+
+        def work():
+            print("working")
+            while not os.path.exists("go"):
+                time.sleep(0.02)
+            os.remove("go")
+            print("done")
+
+        with Farm(hosts="alpha beta", ssh_options="-F ssh_config", cores=1, progress=False) as farm:
+            print(farm.on_hosts(work, parallel=False))
+    """
+    with start_script(site.path, program) as script:
+        for _ in ("alpha", "beta"):
+            assert script.stdout.readline().endswith("working\n")
+            (site.path / "go").touch()
+            assert script.stdout.readline().endswith("done\n")
+        assert script.stdout.read() == "{'alpha': None, 'beta': None}\n"

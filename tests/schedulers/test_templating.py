@@ -70,7 +70,10 @@ def test_a_template_is_read_however_it_was_saved(site, save):
         (b"\n{% if %}", "mine.j2, line 2"),
         (b"#!/bin/bash\nsleep 5\n", "starts no worker"),
         ("{{ worker }}".encode("utf-16"), "save it as UTF-8"),
-        (b'{% extends "slurm" %}{% block memroy %}{% endblock %}', "no block 'memroy'. Try: memory"),
+        (
+            b'{% extends "slurm" %}{% block memroy %}{% endblock %}',
+            "no block 'memroy'. Did you mean 'memory'",
+        ),
         (b'{% extends "slurm" %}\n#SBATCH --qos=x\n', "must be in a block"),
         (b'{% extends "slrum" %}', "'slrum' was not found"),
         (b'{% extends "./mine.j2" %}', "cannot be rendered"),

@@ -15,6 +15,7 @@ from contextlib import suppress
 
 STATE = os.environ["FAKE_CLUSTER"]
 NODE_CORES = 16
+NODE_GB = 64
 QUEUES = ("main", "short")
 
 

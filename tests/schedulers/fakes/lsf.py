@@ -1,4 +1,4 @@
-"""bsub, bjobs, bkill and bparams, as IBM's LSF 10.1 manual describes them. Anything else is refused."""
+"""LSF 10.1's commands, as IBM's manual and real clusters' output show them. Anything else is refused."""
 
 import json
 import os
@@ -38,18 +38,21 @@ def resources(options):
     cores = int(last.get("-n", 1))
     if last.get("-q", "main") not in cluster.QUEUES:
         refuse(f"{last['-q']}: No such queue")
-    if cores > cluster.NODE_CORES:
+    if cores > 100 * cluster.NODE_CORES:  # the queue's limit; a job that fits no host would wait for ever
         refuse("Too many processors requested")
     sections = " ".join(options.get("-R", [])).split()
     if not all(re.fullmatch(r"(span|rusage|select)\[[^]]+\]", section) for section in sections):
         refuse("Bad resource requirement syntax")
     reserved = [size(text) for text in re.findall(r"rusage\[mem=(\w+)\]", " ".join(sections))]
     limit = re.fullmatch(r"(?:(\d+):)?(\d+)", last.get("-W", "0")) or refuse("Bad RUNLIMIT specification")
+    walltime_s = int(limit[1] or 0) * 3600 + int(limit[2]) * 60
+    if last.get("-q") == "short" and walltime_s > 300:
+        refuse("RUNLIMIT: Cannot exceed queue's hard limit(s)")
     return {
         "cores": cores if "span[hosts=1]" in sections else 1,  # else the other slots are on other hosts
         "memory_bytes": sum(reserved) * (cores if cluster.has("reserve-per-task") else 1),
         "memory_limit": size(last.get("-M", "0")),
-        "walltime_s": int(limit[1] or 0) * 3600 + int(limit[2]) * 60,
+        "walltime_s": walltime_s,
         "state": "held" if "-H" in last else "waiting" if "-b" in last else "starting",
     }
 
@@ -109,7 +112,7 @@ def bjobs(words):
         if job["name"] == options["-J"][0] and (job["state"] != "ended" or "-a" in options):
             records.append(record(job, fields))
     print(json.dumps({"COMMAND": "bjobs", "JOBS": len(records), "RECORDS": records}, indent=2))
-    sys.exit(255 if any("ERROR" in one for one in records) else 0)
+    sys.exit(255 if not records or any("ERROR" in one for one in records) else 0)  # the strictest setting
 
 
 def bkill(ids):
@@ -127,8 +130,32 @@ def bkill(ids):
     sys.exit(code)
 
 
+def table(words, flags, *lines):
+    if cluster.parse(words, [], flags, illegal) != (dict.fromkeys(flags, [True]), []):  # noqa: RUF024
+        fail(255, f"This fake prints only the form of {flags}")
+    print(*lines, sep="\n")
+
+
+def bqueues(words):
+    rows = [f"{name} 30 Open:Active - - - - 0 0 0 0" for name in cluster.QUEUES]
+    table(words, ["-w"], "QUEUE_NAME PRIO STATUS MAX JL/U JL/P JL/H NJOBS PEND RUN SUSP", *rows)
+
+
+def bhosts(words):
+    rows = [f"node1 ok - {cluster.NODE_CORES} 0 0 0 0 0", "node2 unavail - 1 0 0 0 0 0"]
+    table(words, ["-w", "-X"], "HOST_NAME STATUS JL/U MAX NJOBS RUN SSUSP USUSP RSV", *rows)
+
+
+def lshosts(words):
+    rows = [
+        f"node1 X86_64 Intel_E5 12.5 8 {cluster.NODE_GB}G - Yes (mg)",
+        "node2 UNKNOWN UNKNOWN 1.0 - - - Yes ()",
+    ]
+    table(words, ["-w"], "HOST_NAME type model cpuf ncpus maxmem maxswp server RESOURCES", *rows)
+
+
 def bparams(words):
-    print(f"\tRESOURCE_RESERVE_PER_TASK = {'Y' if cluster.has('reserve-per-task') else 'N'}")
+    table(words, ["-a"], f"\tRESOURCE_RESERVE_PER_TASK = {'Y' if cluster.has('reserve-per-task') else 'N'}")
 
 
 if __name__ == "__main__":

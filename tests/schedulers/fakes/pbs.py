@@ -1,4 +1,4 @@
-"""qsub, qstat, qselect and qdel, as the manuals of PBS Pro or Torque describe them. The rest is refused."""
+"""The commands of PBS Pro or Torque, as their manuals and source have them. The rest is refused."""
 
 import os
 import re
@@ -38,16 +38,19 @@ def resources(options):
         refuse(170, 172, "Unknown queue")
     text = ":".join(f"{name}={value}" for name, value in asked.items())
     cores = int([1, *re.findall(r"(?:ncpus|ppn)=(\d+)", text)][-1])
-    if cores > cluster.NODE_CORES:
-        refuse(188, 190, "Job violates queue and/or server resource limits")
+    if cores > cluster.NODE_CORES and not PRO:  # PBS Pro leaves this to its scheduler
+        refuse(0, 190, "Job exceeds queue resource limits MSG=cannot locate feasible nodes")
     sizes = re.findall(r"(p?)mem=(\d+)(.)b", text)
     hours, minutes, seconds = map(int, asked.get("walltime", "0:0:0").split(":"))
+    walltime_s = hours * 3600 + minutes * 60 + seconds
+    if options.get("-q") == ["short"] and walltime_s > 300:
+        refuse(188, 190, f"Job {'violates queue and/or server' if PRO else 'exceeds queue'} resource limits")
     return {
         "cores": cores,
         "memory_bytes": sum(
             int(n) * 1024 ** " kmg".index(unit) * (cores if p else 1) for p, n, unit in sizes
         ),
-        "walltime_s": hours * 3600 + minutes * 60 + seconds,
+        "walltime_s": walltime_s,
         "state": "held" if "-h" in options else "waiting" if "-a" in options else "starting",
     }
 
@@ -134,7 +137,24 @@ def show(job):
     print("".join(f"    {name} = {value}\n" for name, value in fields.items()))
 
 
+def pbsnodes(words):
+    if words != ["-a"]:
+        illegal(words[0])
+    cores, kilobytes = cluster.NODE_CORES, cluster.NODE_GB << 20
+    if PRO:
+        up = [f"resources_available.{size}" for size in (f"ncpus = {cores}", f"mem = {kilobytes}kb")]
+        down = ["resources_available.ncpus = 1", "resources_assigned.mem = 0kb"]
+    else:
+        up, down = [f"np = {cores}", f"status = ncpus=8,physmem={kilobytes}kb,totmem=1kb"], ["np = 1"]
+    for lines in (["node1", "state = free", *up], ["node2", "state = down", *down]):
+        print(*lines, sep="\n     ", end="\n\n")
+
+
 def qstat(words):
+    if words == ["-Q", "-f"]:
+        return print("".join(f"Queue: {name}\n    queue_type = Execution\n\n" for name in cluster.QUEUES))
+    if words == ["-B", "-f"]:
+        return print(f"Server: {SERVER}\n    record_job_script = {cluster.has('scripts-logged')}")
     options, ids = cluster.parse(words, [], ["-f", "-t", "-x"], illegal)
     if "-f" not in options or "-t" not in options or ("-x" in options and not PRO):
         fail(2, "This fake prints only the long form, with arrays unfolded")
