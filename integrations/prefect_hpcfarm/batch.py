@@ -17,6 +17,7 @@ from prefect.logging import get_logger
 from prefect.utilities.engine import collect_task_run_inputs_sync, resolve_inputs_sync
 
 from farmcore import Options, Resources
+from prefect_hpcfarm.items import gather
 from prefect_hpcfarm.packing import pack
 from prefect_hpcfarm.scope import Scope
 from prefect_hpcfarm.slot import Arguments, Common, Outcome, run_task
@@ -26,15 +27,15 @@ class Inputs:
     """Parameters, and `wait_for` as if it were one. Futures that are only waited for send no result."""
 
     def __init__(self, task: Task[..., Any], values: dict[str, Any], more_edges: dict[str, set[Any]]) -> None:
-        edges = {
-            name: collect_task_run_inputs_sync(value) | more_edges.get(name, set())
-            for name, value in values.items()
-        }
-        self.edges = {name: inputs for name, inputs in edges.items() if inputs}
-        parameters = {name: value for name, value in values.items() if name != "wait_for"}
+        self.edges: dict[str, set[Any]] = {}
+        parameters = {}
+        for name, value in values.items():
+            parameters[name], chunks = gather(value)
+            if edges := collect_task_run_inputs_sync(chunks or value) | more_edges.get(name, set()):
+                self.edges[name] = edges
         what = f"An argument of task {task.name!r}"
+        self._wait_for = pack(parameters.pop("wait_for"), what) if "wait_for" in parameters else None
         self._parameters = pack(parameters, what)
-        self._wait_for = pack(values["wait_for"], what) if "wait_for" in values else None
         self.futures = list(
             (self._parameters.futures | (self._wait_for.futures if self._wait_for else {})).values()
         )

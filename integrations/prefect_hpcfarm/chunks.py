@@ -1,18 +1,14 @@
 """A map with one task run for each chunk of items. It still returns a future for each item."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Iterator
 from copy import copy
-from itertools import groupby
-from operator import attrgetter
 from typing import Any
-from uuid import UUID
 
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
-from prefect.client.schemas import State
 from prefect.exceptions import MappingLengthMismatch, MappingMissingIterable
-from prefect.futures import PrefectFuture, PrefectFutureList
 from prefect.utilities.annotations import allow_failure, opaque, quote, unmapped
 from prefect.utilities.callables import (
     collapse_variadic_parameters,
@@ -23,67 +19,23 @@ from prefect.utilities.callables import (
 from prefect.utilities.collections import isiterable
 from prefect.utilities.engine import collect_task_run_inputs_sync, resolve_inputs_sync
 
+from farmcore import loads
 from prefect_hpcfarm.dispatcher import Dispatcher
-from prefect_hpcfarm.packing import KnownFuture
+from prefect_hpcfarm.items import ItemFuture, ItemFutures, Values, gather
+from prefect_hpcfarm.packing import pack
 
-_ATOMS = {int, float, complex, str, bytes, bool, type(None)}
-
-
-class Values:
-    """A chunk's results. Prefect would search a plain list for states, item by item."""
-
-    def __init__(self, items: list[Any]) -> None:
-        self.items = items
+_OF_PREFECT = re.compile(rb"prefect(_hpcfarm|\.client\.schemas|\.utilities\.annotations)\b")
+"""Is in the pickle of anything that holds a future, a state or an annotation."""
 
 
-class ItemFuture(KnownFuture):
-    _final_state = None
+class _Column:
+    """Items that hold nothing for Prefect to resolve, hidden from its slow search."""
 
-    def __init__(self, chunk: PrefectFuture[Values], index: int) -> None:
-        self.chunk, self.index = chunk, index
-
-    @property
-    def task_run_id(self) -> UUID:
-        return self.chunk.task_run_id
-
-    @property
-    def state(self) -> State[Any]:
-        if (state := self.chunk.state).is_completed():
-            record = state.data.model_copy(update={"result": self.result()})
-            state = copy(state)
-            state.data = record
-        return state
-
-    def wait(self, timeout: float | None = None) -> None:
-        self.chunk.wait(timeout)
-
-    def result(self, timeout: float | None = None, raise_on_failure: bool = True) -> Any:
-        values = self.chunk.result(timeout, raise_on_failure)
-        return values.items[self.index] if isinstance(values, Values) else values
-
-    def add_done_callback(self, fn: Callable[[PrefectFuture[Any]], None]) -> None:
-        self.chunk.add_done_callback(lambda _: fn(self))
-
-
-class ItemFutures(PrefectFutureList[Any]):
-    """Waits, and reads results, a chunk at a time."""
-
-    def wait(self, timeout: float | None = None) -> None:
-        _chunks(self).wait(timeout)
-
-    def result(self, timeout: float | None = None, raise_on_failure: bool = True) -> list[Any]:
-        _chunks(self).result(timeout, raise_on_failure)
-        return list(_results(self))
-
-
-class _Upstream:
-    """A column of items from another chunked map, hidden from Prefect's search for futures."""
-
-    def __init__(self, items: Sequence[ItemFuture]) -> None:
-        self._items, self.chunks = items, [opaque(chunk) for chunk in _chunks(items)]
+    def __init__(self, pickled: bytes) -> None:
+        self._pickled = pickled
 
     def __iter__(self) -> Iterator[Any]:
-        return _results(self._items)
+        return iter(loads(self._pickled))
 
 
 def map_in_chunks(
@@ -97,16 +49,20 @@ def map_in_chunks(
     columns, shared, length = _split(resolve_inputs_sync(parameters, max_depth=0))
     given = collapse_variadic_parameters(task.fn, columns | shared)
     shared |= get_parameter_defaults(task.fn, provided=given)
+    for name, value in shared.items():
+        shared[name], chunks = gather(value.value if isinstance(value, unmapped) else value)
+        edges |= collect_task_run_inputs_sync(chunks)
     rows: list[dict[str, Any]] = []
     for start in range(0, length, size):
-        part = slice(start, min(start + size, length))
-        cut = {name: _cut(column, part) for name, column in columns.items()}
-        after = [column.chunks for column in cut.values() if isinstance(column, _Upstream)]
+        part, cut, after = slice(start, min(start + size, length)), {}, []
+        for name, column in columns.items():
+            cut[name], chunks = _cut(column, part, f"An argument of task {task.name!r}")
+            after += map(allow_failure, chunks)  # only for the edges
         rows.append({"start": start, "stop": part.stop, "columns": cut, "shared": shared, "after": after})
     if wait_for:
         rows = [row | {"wait_for": wait_for} for row in rows]
-    chunks = zip(dispatcher.submit(chunk_task, rows, {"columns": edges}), rows, strict=True)
-    items = (ItemFuture(chunk, i) for chunk, row in chunks for i in range(row["stop"] - row["start"]))
+    runs = zip(dispatcher.submit(chunk_task, rows, {"columns": edges}), rows, strict=True)
+    items = (ItemFuture(chunk, i) for chunk, row in runs for i in range(row["stop"] - row["start"]))
     return ItemFutures(items)  # type: ignore[abstract]
 
 
@@ -128,23 +84,16 @@ def _split(parameters: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any], 
     return columns, shared, next(iter(lengths.values()))
 
 
-def _cut(column: Any, part: slice) -> Any:
-    if isinstance(column, allow_failure | opaque | quote):
-        whole: Any = column.unwrap()
-        return list(map(opaque, whole[part])) if isinstance(column, opaque) else column.rewrap(whole[part])
-    items = column[part]
-    kinds = set(map(type, items))
-    return quote(items) if kinds <= _ATOMS else _Upstream(items) if kinds == {ItemFuture} else items
-
-
-def _chunks(items: Sequence[Any]) -> PrefectFutureList[Any]:
-    return PrefectFutureList(chunk for chunk, _ in groupby(items, attrgetter("chunk")))  # type: ignore[abstract]
-
-
-def _results(items: Sequence[Any]) -> Iterator[Any]:
-    for chunk, group in groupby(items, attrgetter("chunk")):
-        values = chunk.result(raise_on_failure=False)
-        yield from (values.items[item.index] if isinstance(values, Values) else values for item in group)
+def _cut(column: Any, part: slice, what: str) -> tuple[Any, list[Any]]:
+    """A chunk's part of a column, and the chunks of other maps that it comes from."""
+    is_annotated = isinstance(column, allow_failure | opaque | quote)
+    items = (column.unwrap() if is_annotated else column)[part]
+    argument, chunks = gather(column.rewrap(items) if is_annotated else items)
+    if chunks:
+        return argument, chunks
+    if not _OF_PREFECT.search(pickled := pack(items, what).data):
+        return _Column(pickled), []
+    return list(map(opaque, items)) if isinstance(column, opaque) else argument, []
 
 
 def _chunk_task(task: Task[..., Any]) -> Task[..., Any]:
@@ -156,12 +105,24 @@ def _chunk_task(task: Task[..., Any]) -> Task[..., Any]:
     fn = task.fn
 
     def run(start: int, stop: int, columns: dict[str, Any], shared: dict[str, Any], after: object) -> Values:
-        return Values([fn(*args, **kwargs) for args, kwargs in _calls(fn, columns, shared)])
+        values = Values()
+        for args, kwargs in _calls(fn, columns, shared):
+            try:
+                values.items.append(fn(*args, **kwargs))
+            except Exception as error:
+                values.fail(error)
+        return values.conclude()
 
     async def run_async(
         start: int, stop: int, columns: dict[str, Any], shared: dict[str, Any], after: object
     ) -> Values:
-        return Values([await fn(*args, **kwargs) for args, kwargs in _calls(fn, columns, shared)])
+        values = Values()
+        for args, kwargs in _calls(fn, columns, shared):
+            try:
+                values.items.append(await fn(*args, **kwargs))
+            except Exception as error:
+                values.fail(error)
+        return values.conclude()
 
     chunk_task = copy(task)
     chunk_task.fn = run_async if task.isasync else run

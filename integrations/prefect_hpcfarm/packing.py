@@ -7,7 +7,6 @@ and comes out on the worker as a future that has its final state.
 import copyreg
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from copy import copy
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -51,6 +50,10 @@ class KnownFuture(PrefectTaskRunFuture[Any]):
         self.wait(timeout)
         return self.state.result(raise_on_failure=raise_on_failure, _sync=True)  # type: ignore[call-overload]
 
+    def add_done_callback(self, fn: Callable[[PrefectFuture[Any]], None]) -> None:
+        self.wait()
+        fn(self)
+
 
 class _SettledFuture(KnownFuture):
     def __init__(self, task_run_id: UUID, state: State[Any]) -> None:
@@ -59,9 +62,6 @@ class _SettledFuture(KnownFuture):
 
     def wait(self, timeout: float | None = None) -> None:
         pass
-
-    def add_done_callback(self, fn: Callable[[PrefectFuture[Any]], None]) -> None:
-        fn(self)
 
 
 def pack(value: object, what: str, *, code: bool = False) -> Parcel:
@@ -113,6 +113,6 @@ def _final_state(future: PrefectFuture[Any]) -> State[Any]:
 
 
 def _bare(state: State[Any]) -> State[Any]:
-    state = copy(state)
-    state.data = ()  # None would mean that the result is missing
-    return state
+    """Without its result. A failed chunk keeps that, since it says which of the items failed."""
+    # None would mean that the result is missing.
+    return state.model_copy(update={"data": ()}) if state.is_completed() else state

@@ -9,13 +9,26 @@ def run(run_flow):
 def test_a_chunked_map_is_one_task_run_for_each_chunk(server, run):
     chunks = run["chunks"]
     assert chunks["right"] and chunks["items"] == [1001, 4, 1000] and chunks["mixed"] == [3, 6]
-    assert chunks["failing"] == ["1.0", "0.5", *["ZeroDivisionError('division by zero')"] * 2]
-    assert chunks["allowed"] == ["float", "float", "ZeroDivisionError", "ZeroDivisionError"]
-    assert chunks["blocked"] == ["Completed", "Completed", "NotReady", "NotReady"]
+    assert chunks["nested"] == [{"a": 2}, {"a": 0}, [2], 0, 1, [0], 5] and chunks["gathered"]
     assert "persist_result=False" in chunks["refused"]
-    names = [task_run["name"] for task_run in server.task_runs(run["flow_run"])]
+    task_runs = server.task_runs(run["flow_run"])
+    names = [task_run["name"] for task_run in task_runs]
     assert names.count("add[0:400]") == names.count("add[800:1000]") == 2
-    assert len(names) < 30
+    assert len(names) < 50
+    (gather,) = (task_run for task_run in task_runs if task_run["name"].startswith("gather"))
+    assert len(gather["task_inputs"]["x"]) == 3
+
+
+def test_an_items_exception_fails_its_chunk_but_spares_the_other_items(server, run):
+    chunks = run["chunks"]
+    assert chunks["failing"] == ["1.0", "0.5", "ZeroDivisionError('division by zero')", "0.25"]
+    assert chunks["states"] == ["Completed", "Completed", "Failed", "Completed"]
+    assert chunks["singles"] == [2, 1.5, None, 1.25]
+    assert chunks["waiters"] == ["Completed", "Completed", "NotReady", "Completed"]
+    assert chunks["blocked"] == ["Completed", "Completed", "NotReady", "NotReady"]
+    assert chunks["allowed"] == ["float", "float", "ZeroDivisionError", *["float"] * 3, *["NoneType"] * 2]
+    states = {task_run["name"]: task_run["state_name"] for task_run in server.task_runs(run["flow_run"])}
+    assert (states["inverse[0:2]"], states["inverse[2:4]"]) == ("Completed", "Failed")
 
 
 def test_only_short_tasks_skip_their_early_states(server, run):

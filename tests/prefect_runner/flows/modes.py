@@ -13,9 +13,10 @@ from prefect import allow_failure, flow, get_run_logger, runtime, task, unmapped
 from prefect.events import emit_event
 from prefect.events.clients import get_events_subscriber
 from prefect.events.filters import EventFilter
-from prefect.futures import as_completed
+from prefect.futures import as_completed, wait
 from prefect.logging.handlers import APILogHandler
 from prefect.transactions import transaction
+from prefect.utilities.annotations import quote
 
 from farmcore import current_call
 from prefect_hpcfarm import HPCTaskRunner, chunked, internals, needs, reporter
@@ -31,6 +32,16 @@ def add(x, y=1):
 @task
 async def inverse(x, /):
     return 1 / x
+
+
+@task
+def echo(x):
+    return x
+
+
+@task
+def kind(x):
+    return type(x).__name__
 
 
 @task
@@ -51,19 +62,32 @@ def chunks():
         mixed = add.map([add.submit(1), 5])
     with chunked(2):
         failing = inverse.map([1, 2, 0, 4])
-        allowed = task(lambda x: type(x).__name__, name="kind").map(allow_failure(failing))
+        allowed = kind.map(allow_failure(failing))
         blocked = add.map(failing)
+        after_blocked = kind.map(allow_failure(blocked))
+        nested = echo.map([{"a": first[0]}, {"a": 0}, [add.submit(1, return_state=True)], 0, quote(1), [0]])
+        shared = task(lambda x, every: x + sum(every), name="offset").map([0], unmapped(first[:2]))
         try:
             add.with_options(persist_result=True).map([1])
         except ValueError as error:
             refused = str(error)
-    blocked.wait()
+    gathered = echo.with_options(name="gather").submit(first)
+    waiters = [
+        echo.submit(1, wait_for=items) for items in (first, failing[3:], failing, [first[0], gathered])
+    ]
+    singles = add.map(failing)
+    wait([*blocked, *waiters, *singles])
     return {
         "right": second.result() == [2 * (x + 2) for x in range(1000)],
         "items": [first[999].result(), add.submit(first[1]).result(), len(list(as_completed(first)))],
         "mixed": mixed.result(),
         "failing": list(map(repr, failing.result(raise_on_failure=False))),
-        "allowed": allowed.result(),
+        "states": [future.state.name for future in failing],
+        "allowed": allowed.result() + after_blocked.result(),
+        "nested": nested.result() + shared.result(),
+        "gathered": gathered.result() == first.result(),
+        "waiters": [future.state.name for future in waiters],
+        "singles": [future.result() if future.state.is_completed() else None for future in singles],
         "blocked": [future.state.name for future in blocked],
         "refused": refused,
     }
