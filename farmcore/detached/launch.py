@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -10,12 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
-import psutil
+from msgspec.structs import replace
 
 from farmcore.detached.store import Attempt, Report, read, write
 from farmcore.errors import FarmError, SubmitError
 from farmcore.resources import Shape
 from farmcore.runs.folder import RunFolder
+from farmcore.runs.stored import Master, birth_of
 from farmcore.settings import Settings
 
 if TYPE_CHECKING:
@@ -27,11 +29,14 @@ _FRESH_S = 10
 
 
 class _Launch(msgspec.Struct, kw_only=True):
+    """One of the two is set."""
+
     job_id: str = ""
-    host: str = ""
-    pid: int = 0
-    started_s: float = 0
-    """Since the host booted. It tells our process from a later one with its number."""
+    process: Master | None = None
+
+    def is_alive(self) -> bool | None:
+        """None unless it is a process that can be seen from here."""
+        return self.process.is_alive() if self.process else None
 
 
 def start(attempt: Attempt, job: Shape | None, settings: Settings, environ: Mapping[str, str] | None) -> None:
@@ -50,10 +55,7 @@ def _start_process(attempt: Attempt, environ: Mapping[str, str] | None) -> _Laun
     script = '"$@" >>"$0" 2>&1 & echo $!'
     command = ["/bin/sh", "-c", script, str(attempt.log), sys.executable, *_MASTER, str(attempt.path)]
     pid = int(subprocess.check_output(command, stdin=subprocess.DEVNULL, env=environ, start_new_session=True))
-    launch = _Launch(host=os.uname().nodename, pid=pid)
-    with contextlib.suppress(psutil.NoSuchProcess):
-        launch.started_s = _started_s(psutil.Process(pid))
-    return launch
+    return _Launch(process=replace(Master.this_process(), pid=pid, born=birth_of(pid)))
 
 
 def _start_job(attempt: Attempt, wanted: Shape, settings: Settings) -> _Launch:
@@ -85,25 +87,9 @@ def _scheduler(attempt: Attempt) -> "Scheduler":
     return create_scheduler(attempt.read_plan().settings, RunFolder(attempt.path))
 
 
-def _started_s(process: psutil.Process) -> float:
-    return process.create_time() - psutil.boot_time()
-
-
-def _is_here(launch: _Launch) -> bool:
-    return launch.host == os.uname().nodename
-
-
-def _process(launch: _Launch) -> psutil.Process | None:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        process = psutil.Process(launch.pid)
-        if abs(_started_s(process) - launch.started_s) < 2 and process.status() != psutil.STATUS_ZOMBIE:
-            return process
-    return None
-
-
 def has_died_here(attempt: Attempt) -> bool:
     launch = read(attempt.launch, _Launch)
-    return launch is not None and _is_here(launch) and _process(launch) is None
+    return launch is not None and launch.is_alive() is False
 
 
 def check(attempt: Attempt) -> str | None:
@@ -111,15 +97,15 @@ def check(attempt: Attempt) -> str | None:
     launch = read(attempt.launch, _Launch)
     if launch is None:
         return None
-    if _is_here(launch):
-        return "" if _process(launch) else None
+    if (is_alive := launch.is_alive()) is not None:
+        return "" if is_alive else None
     silence_s = attempt.silence_s()
     if silence_s < _FRESH_S and attempt.report.exists():
         return ""
     is_overdue = silence_s > attempt.read_plan().settings.lost_after
-    if launch.job_id:
+    if not launch.process:
         return _check_job(attempt, launch.job_id, is_overdue)
-    return None if is_overdue else f"No word from its master on {launch.host} for {silence_s:.0f} s."
+    return None if is_overdue else f"No word from its master on {launch.process.host} for {silence_s:.0f} s."
 
 
 def _check_job(attempt: Attempt, job_id: str, is_overdue: bool) -> str | None:
@@ -142,15 +128,15 @@ def stop(attempt: Attempt) -> str:
     launch = read(attempt.launch, _Launch)
     if launch is None:
         return "Whoever started it was killed at that moment."
-    if launch.job_id:
+    if not (process := launch.process):
         return _stop_job(attempt, launch.job_id)
-    if _is_here(launch) and (process := _process(launch)):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
+    if process.is_alive():
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process.pid, signal.SIGKILL)
         deadline = time.monotonic() + 10
-        while _process(launch) and time.monotonic() < deadline:
+        while process.is_alive() and time.monotonic() < deadline:
             time.sleep(0.02)
-    return f"It was process {launch.pid} on {launch.host}; if that host kills daemons, use master_job."
+    return f"It was process {process.pid} on {process.host}; if that host kills daemons, use master_job."
 
 
 def _stop_job(attempt: Attempt, job_id: str) -> str:

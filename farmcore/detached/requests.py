@@ -20,10 +20,14 @@ class Start(_Request, kw_only=True):
     """Comes with the pickled work."""
 
     identity: dict[str, str]
+    """Of the work. The service adds that of the settings, which only its host knows in full."""
     n_calls: int
     lease_s: float
     time_limit_s: float | None
     restart: bool
+    on_error: str
+    profile: str
+    """The one that the calls' `needs` name."""
     job: Shape | None
     """The master's own job; None for a process."""
     items_file: str = ""

@@ -16,7 +16,7 @@ from farmcore.detached import requests, service
 from farmcore.detached.store import RunStatus
 from farmcore.detached.work import Earlier, Work
 from farmcore.errors import CallsFailed, FarmError, StartupError
-from farmcore.parsers import patience
+from farmcore.parsers import one_of, patience
 from farmcore.resources import Resources, Shape
 from farmcore.settings import Settings
 
@@ -63,21 +63,22 @@ class DetachedRun:
         """See to it that this work is running or done. `options` are those of `Farm.run`.
 
         The same work is left alone if it is live or complete, and otherwise resumed from its checkpoint.
-        Work differs if its code, inputs or `version` do. The only iterable may be a finished run.
-        `environ` replaces this process's variables for a master that is started from this host.
+        Work differs if its code, inputs, workers' environment or `version` do. The only iterable may be a
+        finished run. `environ` replaces this process's variables for a master started from this host.
         """
-        if if_changed not in ("error", "restart"):
-            raise ValueError(f'if_changed={if_changed!r} must be "error" or "restart"')
+        one_of("error", "restart")(if_changed, "if_changed")
         if (lease_s := patience(lease, "lease")) < 1:
             raise ValueError(f"lease={lease!r} must be at least a second")
         work = Work(fn, *self._inputs(iterables), reduce, options)
         request = requests.Start(
             name=self.name,
-            identity=work.identity(env=self.settings.env, version=version),
+            identity=work.identity(version),
             n_calls=work.n_calls,
             lease_s=lease_s,
             time_limit_s=None if time_limit is None else patience(time_limit, "time_limit"),
             restart=if_changed == "restart",
+            on_error=options.get("on_error", "stop"),
+            profile=getattr(options.get("needs"), "profile", None) or "",
             job=_job_shape(master_job),
             items_file=work.earlier.file if work.earlier else "",
         )

@@ -1,6 +1,7 @@
 """Start, status, fetch and cancel, on the host that sees the run's folder. Each is safe to repeat."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 import sys
@@ -136,6 +137,7 @@ class Service:
         return self._status(record, is_locked=True)
 
     def _start(self, request: requests.Start, work: bytes, environ: Mapping[str, str] | None) -> RunStatus:
+        request = replace(request, identity=request.identity | _environment(self.settings, request.profile))
         self.folder.create()
         self.folder.prune_others()
         with self.folder.locked():
@@ -143,6 +145,8 @@ class Service:
             if record and record.identity != request.identity:
                 self._make_way(record, request)
                 record = None
+            if record and record.on_error != request.on_error:
+                self._stop(record)
             if record:
                 status, attempt = self._status(record, is_locked=True), self.folder.attempt(record)
                 is_complete = status.state == "done" and not status.n_errors and _has_outcome(attempt, status)
@@ -183,12 +187,27 @@ class Service:
             identity=request.identity,
             n_calls=request.n_calls,
             lease_s=request.lease_s,
+            on_error=request.on_error,
         )
         self.folder.write_record(record)
         if earlier:
             self.folder.attempt(earlier).results.unlink(missing_ok=True)
             self.folder.attempt(earlier).reduced.unlink(missing_ok=True)
         return record
+
+
+def _environment(settings: Settings, profile: str) -> dict[str, str]:
+    """A hash for each setting that decides what software and files the calls meet."""
+    settings = settings.for_profile(profile)
+    template = Path(settings.template or "")
+    parts = {
+        "env": sorted((settings.env or {}).items()),
+        "setup": settings.setup,
+        "template": template.read_bytes() if template.is_file() else settings.template,
+        "python": settings.python or sys.prefix,
+        "workdir": os.path.realpath(settings.workdir or "."),
+    }
+    return {name: hashlib.sha256(repr(part).encode()).hexdigest() for name, part in parts.items()}
 
 
 def _report(attempt: Attempt) -> Report:

@@ -25,7 +25,7 @@ import msgspec
 
 from farmcore.errors import FarmError
 from farmcore.events import Status
-from farmcore.runs.folder import runs_root
+from farmcore.runs.folder import replace_file, runs_root
 from farmcore.settings import Settings
 
 VERSION = 1
@@ -86,6 +86,7 @@ class Record(msgspec.Struct, kw_only=True):
     identity: dict[str, str]
     n_calls: int
     lease_s: float
+    on_error: str
 
 
 class Plan(NamedTuple):
@@ -100,16 +101,7 @@ class _Versioned(msgspec.Struct):
 
 
 def write(path: Path, content: bytes) -> None:
-    """Replace a file in one step, so that no reader and no kill meets half of it."""
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    try:
-        with open(draft, "wb", opener=lambda file, flags: os.open(file, flags, 0o600)) as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    replace_file(path, content, sync=True)
 
 
 def read(path: Path, kind: type[_T]) -> _T | None:
@@ -119,65 +111,29 @@ def read(path: Path, kind: type[_T]) -> _T | None:
         return None
 
 
-@dataclass(frozen=True)
 class Attempt:
     """The files of one master, and those of its run."""
 
-    path: Path
-
-    @property
-    def plan(self) -> Path:
-        return self.path / "plan.pickle"
-
-    @property
-    def launch(self) -> Path:
-        return self.path / "launch.json"
-
-    @property
-    def report(self) -> Path:
-        return self.path / "report.json"
-
-    @property
-    def log(self) -> Path:
-        return self.path / "master.log"
-
-    @property
-    def cancel(self) -> Path:
-        return self.path / "cancel"
-
-    @property
-    def deadline(self) -> Path:
-        """Seconds since the epoch, as JSON. A caller that attaches replaces it."""
-        return self.path / "deadline.json"
-
-    @property
-    def work(self) -> Path:
-        return self.path.parent / "work.pickle"
-
-    @property
-    def items(self) -> Path:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.plan = path / "plan.pickle"
+        self.launch = path / "launch.json"
+        self.report = path / "report.json"
+        self.log = path / "master.log"
+        self.cancel = path / "cancel"
+        self.deadline = path / "deadline.json"
+        """Seconds since the epoch. A caller that attaches replaces it."""
+        self.results = path / "results.pickle"
+        self.reduced = path / "reduced.pickle"
+        self.work = path.parent / "work.pickle"
+        self.items = path.parent / "items.pickle"
         """A copy of the outcome of an earlier run, if that is the input."""
-        return self.path.parent / "items.pickle"
-
-    @property
-    def checkpoint(self) -> Path:
-        return self.path.parent / "checkpoint"
-
-    @property
-    def results(self) -> Path:
-        return self.path / "results.pickle"
-
-    @property
-    def reduced(self) -> Path:
-        return self.path / "reduced.pickle"
+        self.checkpoint = path.parent / "checkpoint"
+        self.lease = path.parent.parent / "lease"
 
     @property
     def outcome(self) -> Path:
         return self.reduced if self.reduced.exists() else self.results
-
-    @property
-    def lease(self) -> Path:
-        return self.path.parent.parent / "lease"
 
     def write_plan(self, plan: Plan) -> None:
         write(self.plan, pickle.dumps(plan))

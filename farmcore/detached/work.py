@@ -7,12 +7,13 @@ from farmcore.detached.store import RunStatus
 from farmcore.errors import TransferError
 from farmcore.front.inputs import Inputs
 from farmcore.front.plan import check_call_options, check_callable
+from farmcore.parsers import one_of
 from farmcore.runs.fingerprint import fingerprint
 from farmcore.wire.failures import describe
 from farmcore.wire.shipping import dumps
 
 _OF_RUN = ("on_error", "rows", "names", "dtype", "until")
-_DECIDE_RESULTS = ("common", "seed", "rows", "names", "dtype", "until")
+_DECIDE_RESULTS = ("common", "seed", "rows", "names", "dtype", "until", "slot_setup", "on_request")
 
 
 class Earlier(NamedTuple):
@@ -42,10 +43,10 @@ class Work:
         self._columns, self.n_calls = inputs.columns, inputs.count
         self._options["names"] = inputs.names
 
-    def identity(self, **more: object) -> dict[str, str]:
+    def identity(self, version: object) -> dict[str, str]:
         """A hash for each thing that decides the results."""
         inputs = (self.earlier.status.id, self.earlier.status.attempt) if self.earlier else self._columns
-        parts = {"code": (self._fn, self._reduce), "inputs": inputs, **more}
+        parts = {"code": (self._fn, self._reduce), "inputs": inputs, "version": version}
         parts |= {name: self._options.get(name) for name in _DECIDE_RESULTS}
         return {name: fingerprint(part) for name, part in parts.items()}
 
@@ -62,6 +63,5 @@ class Work:
 def _check_options(options: dict[str, Any]) -> None:
     if "checkpoint" in options:
         raise ValueError("A detached run keeps its checkpoint in its own folder: leave out `checkpoint`")
-    if options.get("on_error", "stop") not in ("stop", "collect"):
-        raise ValueError(f'on_error={options["on_error"]!r} must be "stop" or "collect"')
+    one_of("stop", "collect")(options.get("on_error", "stop"), "on_error")
     check_call_options(**{name: value for name, value in options.items() if name not in _OF_RUN})

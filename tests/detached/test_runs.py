@@ -118,7 +118,7 @@ def test_a_killed_master_is_reported_and_its_work_resumes(bench, number):
 def test_a_master_on_another_host_is_judged_by_its_heartbeat(bench):
     run = bench.hold()
     (file,) = bench.runs.glob("detached/steps/*/*/launch.json")
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"host": "login2"}))
+    file.write_text(file.read_text().replace(f'"{os.uname().nodename}"', '"login2"'))
     assert run.status().state == "running"
     masters(bench.runs)[0].kill()
     wait_for(lambda: not masters(bench.runs), "the master to end")
@@ -139,6 +139,42 @@ def test_other_work_under_the_same_name_never_gets_the_old_results(bench):
     assert bench.finish(new) == [20, 0]
     with pytest.raises(FarmError, match="started afresh"):
         old.fetch()
+
+
+def test_a_run_in_other_surroundings_is_other_work(bench, monkeypatch):
+    (bench.folder / "hpcfarm.toml").write_text('[profiles.new]\nsetup = "module load new"\n')
+    (template := bench.folder / "job.j2").write_text("{{ worker }}")
+    bench.settings["template"] = template
+    monkeypatch.chdir(bench.folder)
+    run = bench.start([])
+    run.wait()
+
+    def refused(name, **options):
+        with pytest.raises(CheckpointError, match=rf"What differs: {name}\."):
+            bench.start([], **options)
+
+    for name, value in {"workdir": "/", "setup": "true", "python": "/bin/python", "env": {"A": "1"}}.items():
+        with monkeypatch.context() as patch:
+            patch.setitem(bench.settings, name, value)
+            refused(name)
+    refused("setup", needs=Resources(profile="new"))
+    refused("slot_setup", slot_setup=print)
+    bench.settings |= {"memory": "1GB", "max_jobs": 2, "workdir": f"{bench.folder}/."}
+    assert bench.start([]).id == run.id
+    del bench.settings["workdir"]
+    monkeypatch.chdir(bench.runs)
+    refused("workdir")
+    monkeypatch.chdir(bench.folder)
+    template.write_text("module load new\n{{ worker }}")
+    refused("template")
+
+
+def test_a_caller_that_stops_on_errors_never_attaches_to_a_run_that_collects_them(bench):
+    (bench.folder / "broken").touch()
+    bench.hold(on_error="collect")
+    run = bench.start()
+    (bench.folder / "open").touch()
+    assert run.wait().state == "failed"
 
 
 def test_a_run_that_nobody_asks_after_cancels_itself(bench):
