@@ -2,45 +2,18 @@
 
 import ast
 import inspect
-import sys
 from collections.abc import Iterator
-from importlib.machinery import PathFinder
 from importlib.util import resolve_name
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import FunctionType
 
-_STANDARD_LIBRARY = f"{Path(ast.__file__).parent}/"
+from farmcore import own_module_file
+
 _CATCH_IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError", "Exception"}
 
 
 def is_airflow(module: str) -> bool:
     return module.partition(".")[0] in ("airflow", "airflow_provider_hpcfarm")
-
-
-def _is_own_file(file: str) -> bool:
-    is_installed = (
-        "/site-packages/" in file or "/dist-packages/" in file or file.startswith(_STANDARD_LIBRARY)
-    )
-    return file.endswith(".py") and not is_installed
-
-
-def is_own(module: str) -> bool:
-    """Whether this loaded module is the user's, and so is shipped and not installed on the nodes."""
-    loaded = sys.modules.get(module)
-    if type(loaded) is not ModuleType or is_airflow(module) or module.partition(".")[0] == "farmcore":
-        return False
-    return _is_own_file(vars(loaded).get("__file__") or "")
-
-
-def _own_file(module: str) -> str | None:
-    """Found without importing anything."""
-    if module in sys.modules:
-        return sys.modules[module].__file__ if is_own(module) else None
-    folders, spec = sys.path, None
-    for part in module.split("."):
-        spec = PathFinder.find_spec(part, folders)
-        folders = list(spec.submodule_search_locations or ()) if spec else []
-    return spec.origin if spec and spec.origin and _is_own_file(spec.origin) else None
 
 
 def _imports(node: ast.AST, package: str, in_functions: bool) -> Iterator[str]:
@@ -84,7 +57,7 @@ def way_to_airflow(module: str, seen: set[str] | None = None) -> list[str]:
 
 
 def _top_level_imports(module: str) -> list[str]:
-    if not (file := _own_file(module)):
+    if not (file := own_module_file(module)):
         return []
     try:
         tree = ast.parse(Path(file).read_bytes())

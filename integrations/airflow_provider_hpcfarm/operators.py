@@ -214,11 +214,8 @@ class HPCMapOperator(BaseOperator):
 
     def _deliver(self, hook: HPCFarmHook, run: DetachedRun, status: RunStatus, context: Context) -> Any:
         """The results if XCom holds them unchanged, and else their manifest."""
-        if self.return_manifest:
-            why = "return_manifest is set"
-        elif status.n_bytes > self.max_xcom_bytes:
-            why = f"they take {status.n_bytes:,} bytes, which is over max_xcom_bytes"
-        else:
+        why = xcom.too_large(status.n_bytes, self.max_xcom_bytes)
+        if not (why := "return_manifest is set" if self.return_manifest else why):
             try:
                 with self._guard.interruptible():
                     value = manifest.fetch(run)

@@ -13,13 +13,14 @@ import pickle
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 from airflow.sdk import conf
 
 from airflow_provider_hpcfarm import imports
+from farmcore import nested_code, own_module_file
 
 _DAG_MODULE = "unusual_prefix_"
 _SKIPPED = (str, ())
@@ -32,7 +33,7 @@ class NeedsAirflow(ValueError):
 @contextlib.contextmanager
 def portable(subjects: Mapping[str, object]) -> Iterator[None]:
     """Within this block the named subjects pickle in a form that loads without Airflow."""
-    names = {name for name in list(sys.modules) if name.startswith(_DAG_MODULE) or imports.is_own(name)}
+    names = {name for name in list(sys.modules) if name.startswith(_DAG_MODULE) or _is_own(name)}
     by_value = {name for name in names if name.startswith(_DAG_MODULE) or imports.way_to_airflow(name)}
     seen: dict[int, object] = {}
     for name, subject in subjects.items():
@@ -45,6 +46,11 @@ def portable(subjects: Mapping[str, object]) -> Iterator[None]:
         hidden = {name: sys.modules.pop(name) for name in _configuration(names, seen.values())}
         stack.callback(sys.modules.update, hidden)
         yield
+
+
+def _is_own(module: str) -> bool:
+    """Airflow itself may be installed from a clone."""
+    return not imports.is_airflow(module) and own_module_file(module) is not None
 
 
 def _configuration(own: set[str], reached: Iterable[Any]) -> set[str]:
@@ -71,6 +77,7 @@ class _Inspector(cloudpickle.Pickler):  # type: ignore[misc]
     """Walks all that an object would take along. `where` says how it was reached."""
 
     def __init__(self, where: str, own: set[str], seen: dict[int, object]) -> None:
+        self.dispatch_table = dict(cloudpickle.Pickler.dispatch_table)  # a ChainMap is slow
         super().__init__(_Nowhere(), pickle.HIGHEST_PROTOCOL)
         self._where, self._own, self._seen = where, own, seen
         self._harmless: set[type] = set()
@@ -131,7 +138,7 @@ class _Inspector(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _function_parts(self, fn: FunctionType) -> Iterator[tuple[str, object]]:
         name = fn.__qualname__
-        steps = list(_instructions(fn.__code__))
+        steps = [step for code in nested_code(fn.__code__) for step in dis.get_instructions(code)]
         has_imports = any(step.opname == "IMPORT_NAME" for step in steps)
         for module in imports.imports_inside(fn) if has_imports else ():
             if way := imports.way_to_airflow(module):
@@ -157,10 +164,3 @@ def _class_parts(cls: type) -> Iterator[tuple[str, object]]:
     yield f"A base of class {cls.__qualname__}", cls.__bases__
     for name, member in vars(cls).items():
         yield f"{cls.__qualname__}.{name}", member
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)

@@ -7,14 +7,18 @@ import msgspec
 from airflow.sdk import serde
 
 
+def too_large(n_bytes: int, most_bytes: int) -> str:
+    return f"they take {n_bytes:,} bytes, which is over max_xcom_bytes" if n_bytes > most_bytes else ""
+
+
 def try_push(ti: Any, value: Any, most_bytes: int) -> str:
     """Push a task's return value and read it back. Returns why it cannot stand, or nothing."""
     try:
         # What is known to fail is kept from the API server, whose errors the client would try again for long.
         encoded = serde.serialize(value)
         text = json.dumps(encoded, allow_nan=False, separators=(",", ":"))
-        if len(text) > most_bytes:
-            return f"they take {len(text):,} bytes, which is over max_xcom_bytes"
+        if why := too_large(len(text), most_bytes):
+            return why
         if "\\u0000" in text:
             return "databases refuse the NUL character in them"
         msgspec.msgpack.encode(encoded)  # the channel to Airflow's supervisor
