@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from farmcore.events import Event, Status
     from farmcore.farm import Farm
     from farmcore.front.futures import CallFuture
-    from farmcore.front.plan import check_call_options
     from farmcore.options import Options
     from farmcore.resources import Resources
     from farmcore.results import NOT_RUN, Results
@@ -35,6 +34,7 @@ if TYPE_CHECKING:
     from farmcore.settings import Settings
     from farmcore.summary import Summary
     from farmcore.wire.failures import portable
+    from farmcore.wire.modules import nested_code, own_module_file
     from farmcore.wire.shipping import dumps, loads
     from farmcore.worker.call import Call, current_call
     from farmcore.worker.shell import ShellResult, run_shell
@@ -68,10 +68,11 @@ __all__ = [
     "Summary",
     "TransferError",
     "WorkerLost",
-    "check_call_options",
     "current_call",
     "dumps",
     "loads",
+    "nested_code",
+    "own_module_file",
     "portable",
     "read_checkpoint",
     "run_shell",
@@ -96,9 +97,10 @@ _HOMES = {
     "run_shell": "worker.shell",
     "DetachedRun": "detached.run",
     "RunStatus": "detached.store",
-    "check_call_options": "front.plan",
     "scheduler_name": "schedulers",
     "portable": "wire.failures",
+    "nested_code": "wire.modules",
+    "own_module_file": "wire.modules",
     "dumps": "wire.shipping",
     "loads": "wire.shipping",
 }

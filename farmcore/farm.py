@@ -31,7 +31,7 @@ class Farm(Options, Executor):
         if self.settings.progress:
             from farmcore.progress import Progress
 
-            self.subscribe(Progress(self.settings))
+            self.subscribe(Progress())
         weakref.finalize(self, desk.post, partial(desk.shutdown, wait=False)).atexit = False
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:

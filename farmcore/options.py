@@ -7,7 +7,7 @@ import os
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, Literal, ParamSpec, TypeVar, Unpack
+from typing import Any, Literal, NoReturn, ParamSpec, TypeVar, Unpack
 
 from farmcore.errors import FarmWarning, TransferError
 from farmcore.front.batch import Ledger, RunStream
@@ -140,6 +140,25 @@ class Options:
         freezer = self._desk.freezer
         return _frozen("The function", freezer.function, check_callable(fn, "fn")), freezer.code()
 
+    def _identity(self, given: CallOptionsDict) -> dict[str, object]:
+        """For a checkpoint: the options and settings that decide results."""
+
+        def thawed(blob: Frozen | None) -> object:
+            return blob and unpack(b"".join(blob.parts))
+
+        settings = self._desk.settings
+        return {
+            "common data": given.get("common") or thawed(self._common) or {},
+            "slot_setup": given.get("slot_setup") or thawed(self._slot_setup),
+            "on_request": self._plan.on_request,
+            "seed": self._plan.seed,
+            "env": dict(sorted((settings.env or {}).items())),
+            "setup": settings.setup,
+        }
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a farm cannot be sent to its own workers, so a call cannot use it")
+
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> CallFuture[T]:
         """Run `fn(*args, **kwargs)` on a worker."""
         desk = self._desk
@@ -243,11 +262,9 @@ class Options:
             if checkpoint is not None:
                 from farmcore.runs.checkpoint import Checkpoint
 
-                common = options.get("common") or (
-                    unpack(b"".join(chosen._common.parts)) if chosen._common else {}
+                identity = {"code": fn, "inputs": inputs.identity(), "until": until} | chosen._identity(
+                    options
                 )
-                identity = {"code": fn, "inputs": inputs.identity(), "common data": common}
-                identity |= {"seed": chosen._plan.seed, "until": until}
                 journal = Checkpoint(checkpoint, inputs.count, identity, if_changed)
                 stack.callback(journal.close)
                 ledger.resume(journal)

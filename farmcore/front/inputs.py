@@ -14,6 +14,11 @@ def as_sequence(values: Iterable[Any]) -> Sequence[Any]:
     """Something that slices, without a copy where it does already."""
     if _is_frame(values):
         raise TypeError("A DataFrame would give its column names. Use run(fn, rows=frame) for a call per row")
+    if not isinstance(values, Iterable) and not hasattr(values, "__getitem__"):
+        raise TypeError(
+            f"{values!r:.80} is not iterable. After the function come the arguments of all calls, such as a list; "
+            "what is the same for every call goes in common="
+        )
     numpy = sys.modules.get("numpy")
     is_array = numpy and type(values) is numpy.ndarray and getattr(values, "ndim", 0) > 0
     return values if type(values) in (list, tuple, range) or is_array else list(values)  # type: ignore[return-value]

@@ -106,7 +106,7 @@ class MapStream(Stream):
         self._close_if_done()
 
     def _results(self, deadline: float | None) -> Iterator[Any]:
-        n_read = 0
+        n_read, is_interrupted = 0, False
         try:
             while n_read < self._n_offered:
                 values, errors, _ = self._wait_for(n_read, deadline)
@@ -123,8 +123,11 @@ class MapStream(Stream):
                 raise self._source_error
             if self.error:
                 raise self.error
-        finally:
-            self.desk.post(lambda: self.desk.close(self))  # the collector may run this, on any thread
+        except KeyboardInterrupt:
+            is_interrupted = True
+            raise
+        finally:  # the collector may run this, on any thread
+            self.desk.post(lambda: self.desk.close(self, kill=is_interrupted))
 
     def _wait_for(self, start: int, deadline: float | None) -> Outcomes:
         with self._changed:

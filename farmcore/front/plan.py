@@ -1,11 +1,14 @@
 """Call options, checked, and what they ask of a job."""
 
+import inspect
 import math
 import operator
 from collections.abc import Callable, Mapping
 from datetime import timedelta
+from types import FunctionType
 from typing import Any, NamedTuple, TypedDict
 
+from farmcore.parsers import unknown
 from farmcore.resources import Resources, Shape, check_count
 from farmcore.settings import Settings
 from farmcore.units import parse_seconds
@@ -14,6 +17,7 @@ from farmcore.wire.reach import refuse_generator
 
 _GB = 1 << 30
 _HOUR = 3600
+_LAZY = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class CallOptionsDict(TypedDict, total=False):
@@ -49,13 +53,20 @@ def check_call_options(**options: Any) -> dict[str, Any]:
     checked = {}
     for name, value in options.items():
         if name not in _CHECKS:
-            import difflib
-
-            hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, _CHECKS, 1))
-            raise TypeError(f"{name!r} is no call option.{hint} They are: {', '.join(_CHECKS)}")
+            raise TypeError(_no_option(name))
         if value is not None:
             checked[name] = _CHECKS[name](value, name)
     return checked
+
+
+def _no_option(name: str) -> str:
+    if name in ("on_error", "rows", "names", "dtype", "until", "checkpoint", "if_changed"):
+        return f"{name}= is an option of run alone"
+    if name in ("cores", "memory", "gpus", "walltime", "queue", "account"):
+        return (
+            f"{name!r} is no call option. Use needs=Resources({name}=...), or Farm({name}=...) for every job"
+        )
+    return f"{unknown('call option', name, _CHECKS)} To pass it to the function, use common={{{name!r}: ...}}"
 
 
 def _common(value: object, name: str) -> dict[str, Any]:
@@ -95,6 +106,11 @@ def _priority(value: Any, name: str) -> float:
 def check_callable(value: object, name: str) -> Any:
     if not callable(value):
         raise TypeError(f"{name} must be callable, not {type(value).__name__}")
+    if type(value) is FunctionType and value.__code__.co_flags & _LAZY:
+        raise TypeError(
+            f"{name} is a generator or async function, whose result cannot leave its process. "
+            "Wrap it in a function that returns list(...) or asyncio.run(...) of it"
+        )
     return value
 
 

@@ -39,7 +39,7 @@ class Serial:
     ) -> None:
         self._settings, self._deliver, self._answer = settings, deliver, answer
         self._board = Board()
-        self._board.reset(m.MAX_CHUNK)
+        self._board.reset()
         self._runner = Runner(self._board, self, is_slot=False)
         self._streams: dict[int, _Stream] = {}
         self._turn = threading.RLock()

@@ -142,12 +142,24 @@ class Calls:
         elif aborted.cause == "results":
             history = history._replace(most=m.CAREFUL_CHUNK)
         elif chunk.n_done <= aborted.position < chunk.count:
-            return self._blame(chunk, aborted, text)
+            if not (chunk.is_rough and aborted.cause == "crash"):
+                return self._blame(chunk, aborted, text)
+            self._narrow(chunk, aborted.position, text)
+            history = history._replace(has_crashed=True)
         self._end(chunk, history)
+
+    def _narrow(self, chunk: Chunk, position: int, text: str) -> None:
+        """Leave only the stride in the chunk that the crash was in. It will run carefully, which names the call."""
+        self._shorten(chunk, position + m.STRIDE)
+        self._requeue(chunk.stream, chunk.start + chunk.n_done, chunk.start + position, chunk.history)
+        chunk.n_done = position
+        self._warn_of_retry(chunk.stream, text)
 
     def _blame(self, chunk: Chunk, aborted: m.Aborted, text: str) -> None:
         """Calls before the named one ran in a tight loop and lost their results; those after it did not start."""
-        stream, number, history = chunk.stream, chunk.start + aborted.position, chunk.history
+        stream, number = chunk.stream, chunk.start + aborted.position
+        charges = chunk.history.charges + chunk.history.has_crashed
+        history = chunk.history = chunk.history._replace(has_crashed=False)
         self._shorten(chunk, aborted.position + 1)
         self._requeue(stream, chunk.start + chunk.n_done, number, history)
         chunk.n_done = chunk.count
@@ -156,7 +168,7 @@ class Calls:
         elif aborted.cause == "killed":
             self._fail(stream, number, number + 1, "CallKilled", text)
         elif aborted.cause == "crash":
-            self._charge(stream, number, history, "CallCrashed", text)
+            self._charge(stream, number, history._replace(charges=charges), "CallCrashed", text)
         else:
             self._interrupted(chunk, number, aborted.seconds, chunk.lane.worker.life_s, text)
         self._end(chunk)
@@ -164,11 +176,15 @@ class Calls:
     def _charge(self, stream: Stream, number: int, history: History, error: str, text: str) -> None:
         if history.charges < stream.spec.retries:
             self._requeue(stream, number, number + 1, history._replace(charges=history.charges + 1, most=1))
-            if not history.charges and not stream.is_halted:
-                self.books.note("warning", f"A call of {stream.spec.label} will run again. {text}")
+            if not history.charges:
+                self._warn_of_retry(stream, text)
         else:
             attempts = f"All {history.charges + 1} attempts failed. " if history.charges else ""
             self._fail(stream, number, number + 1, error, attempts + text)
+
+    def _warn_of_retry(self, stream: Stream, text: str) -> None:
+        if not stream.is_halted:
+            self.books.note("warning", f"A call of {stream.spec.label} will run again. {text}")
 
     def _interrupted(self, chunk: Chunk, number: int, ran_s: float, life_s: float, text: str) -> None:
         stream = chunk.stream

@@ -14,7 +14,7 @@ from itertools import islice
 from operator import attrgetter
 
 from farmcore.master.books import Books, ToFront, ToWorker
-from farmcore.master.model import NOTHING, Chunk, Lane, Pool, Span, Stream, Worker
+from farmcore.master.model import NEW, NOTHING, Chunk, Lane, Pool, Span, Stream, Worker
 from farmcore.master.pace import budget_s, patience_s
 from farmcore.resources import Shape
 from farmcore.wire import messages as m
@@ -280,6 +280,8 @@ class Dispatch:
         sees_all_gpus = not job.pool.shape.gpus or (not spec.is_declared and job.pool is chunk.stream.pool)
         if spec.needs.gpus or (spec.is_declared and chunk.lane.worker.granted.gpus):
             sees_all_gpus = False
+        if chunk.stream.pace.is_rough(chunk.count):
+            chunk.is_rough = spec.may_hurry and not spec.call_timeout_s and chunk.history == NEW
         budget = self._budget(chunk.stream)
         order = m.Run(
             chunk.id,
@@ -292,6 +294,7 @@ class Dispatch:
             gpus=-1 if sees_all_gpus else spec.needs.gpus,
             seconds_left=None if job.deadline == math.inf else job.deadline - now,
             memory_limit_bytes=chunk.lane.worker.granted.memory_bytes if job.pool.watches_memory else 0,
+            is_rough=chunk.is_rough,
         )
         self.books.out.append(ToWorker(chunk.lane.worker.id, order, parts))
 

@@ -1,7 +1,6 @@
 """The one loop that does the master's I/O. Nothing slow runs on its thread."""
 
 import os
-import resource
 import selectors
 import socket
 import sys
@@ -27,7 +26,7 @@ from farmcore.runs.record import Recorder
 from farmcore.schedulers import Scheduler, create_scheduler
 from farmcore.settings import Settings
 from farmcore.wire import messages as m
-from farmcore.wire.sockets import heartbeat_s
+from farmcore.wire.sockets import heartbeat_s, prepare_process
 from farmcore.wire.ticket import Ticket
 
 _FAREWELL_S = 2.5
@@ -59,15 +58,6 @@ def _mismatch(join: m.Join) -> str:
     return ""
 
 
-def _allow_connections(n_workers: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        wanted = 2 * n_workers + 1024
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (max(soft, wanted if hard < 0 else min(hard, wanted)), hard)
-        )
-
-
 class Master:
     def __init__(self, settings: Settings, scheduler: Scheduler, deliver: m.Deliver) -> None:
         self._deliver, self._scheduler = deliver, scheduler
@@ -83,8 +73,7 @@ class Master:
             idle_timeout_s=settings.idle_timeout,
             lease_s=settings.lost_after + 4 * heartbeat_s(settings.lost_after) + 0.5,
         )
-        if policy.max_jobs > 100:
-            _allow_connections(policy.max_jobs)
+        prepare_process(n_files=2 * policy.max_jobs + 900)
         self._state = MasterState(policy)
         ticket = self._listen(settings)
         self._inbox: deque[Callable[[], None]] = deque()
@@ -93,7 +82,7 @@ class Master:
         self._quit_by: float | None = None
         self._ping_due = 0.0
         self._status_due = time.monotonic() + 1
-        self._recorder = Recorder(scheduler.folder, settings, scheduler.name)
+        self._recorder = Recorder(scheduler.folder, settings, scheduler.name, scheduler.is_queued)
         self._clerk = Clerk(scheduler, ticket, self._state.fleet, self._post)
         folder, is_auto = str(scheduler.folder.path), settings.scheduler == "auto"
         deliver(

@@ -29,6 +29,8 @@ class History(NamedTuple):
     """The largest chunk that they may run in."""
     is_suspect: bool = False
     """They were on a worker that was lost, so the next loss is charged to them."""
+    has_crashed: bool = False
+    """One of them has crashed its slot in a rough chunk. The first to do so again is charged for both."""
     ran_s: float = 0
     """How long they had run when a job's time was up."""
 
@@ -136,6 +138,7 @@ class Chunk:
     """When it was asked for, then when it was sent or came to the head of its lane."""
     n_done: int = 0
     is_sent: bool = False
+    is_rough: bool = False
 
 
 @dataclass(slots=True, eq=False)

@@ -43,6 +43,9 @@ class Pace:
     def is_short(self, budget: float) -> bool:
         return 0 < self.call_s <= 2 * budget
 
+    def is_rough(self, count: int) -> bool:
+        return count > 4096 and 0 < self.call_s < 1e-6
+
     def chunk_size(self, budget: float, backlog: int, n_slots: int) -> int:
         if not self.call_s:
             return 1

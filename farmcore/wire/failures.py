@@ -3,12 +3,13 @@
 import os
 import pickle
 import sys
+import threading
 import traceback
 from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any
 
-from farmcore.errors import TransferError
+from farmcore.errors import RemoteTraceback, TransferError
 from farmcore.wire.outcomes import read_error
 from farmcore.wire.pickling import Packer
 
@@ -62,6 +63,8 @@ class ErrorPacker:
 
     def _traceback(self, error: BaseException) -> str:
         first = error.__traceback__
+        if first is None and isinstance(error.__cause__, RemoteTraceback):
+            return str(error.__cause__)  # it only passes through this process
         while first and first.tb_frame.f_code.co_filename == _RUNNER:
             first = first.tb_next
         if error.__context__ or error.__cause__ or isinstance(error, (BaseExceptionGroup, SyntaxError)):
@@ -77,9 +80,17 @@ class ErrorPacker:
         return f"Traceback (most recent call last):\n{stack}{describe(error)}"
 
 
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.packer = ErrorPacker()
+
+
+_per_thread = _PerThread()
+
+
 class _Portable:
     def __init__(self, error: BaseException) -> None:
-        self._packed = ErrorPacker().pack(error)
+        self._packed = _per_thread.packer.pack(error)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return read_error, (self._packed,)

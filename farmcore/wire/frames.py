@@ -35,6 +35,11 @@ def allocate(message: Message, size: int) -> memoryview:
     return memoryview(memory)
 
 
+def keep_freed_buffers() -> None:
+    """Freeing one large block makes glibc reuse smaller ones, in place of mapping and faulting in each anew."""
+    bytes(16 << 20)
+
+
 class Outbox:
     """Bytes waiting to be written."""
 

@@ -21,6 +21,9 @@ CHUNK_BYTES = 1 << 20
 CAREFUL_CHUNK = 256
 """In a chunk of at most so many calls, each result leaves the slot before the next call starts."""
 
+STRIDE = 64
+"""In a rough chunk, the slot notes its position only once in so many calls."""
+
 Buffer = bytes | bytearray | memoryview
 Parts = Sequence[Buffer]
 """A payload on its way out. It arrives as one buffer."""
@@ -57,6 +60,11 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     folder: str = ""
     """Set once the user's program has changed its working folder."""
     log_levels: dict[str, int] = {}
+
+    @property
+    def may_hurry(self) -> bool:
+        """Whether the results of a large chunk may leave the slot together, and so be lost together."""
+        return self.style != "submit" and self.retries > 0
 
     @property
     def blobs(self) -> list[str]:
@@ -250,6 +258,8 @@ class Run(Message):
     seconds_left: float | None
     memory_limit_bytes: int
     """The whole job's, to be watched; 0 for none."""
+    is_rough: bool = False
+    """The calls are so short that noting each one's position would slow them by a third."""
 
 
 class Recall(Message):

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from importlib.util import resolve_name
+from importlib.util import find_spec, resolve_name
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -44,7 +44,26 @@ def _spec_of(module: object) -> ModuleSpec | None:
     )
 
 
+def _locate(name: str) -> ModuleSpec | None:
+    parent, _, last = name.rpartition(".")
+    if name in sys.modules:
+        return _spec_of(sys.modules[name])
+    if not parent:
+        return find_spec(name)
+    folders = getattr(_locate(parent), "submodule_search_locations", None)
+    # By its last name alone: a namespace package would look for its parent among the loaded modules.
+    return PathFinder.find_spec(last, folders) if folders else None
+
+
+def own_module_file(name: str) -> str | None:
+    """The file of a module that is the user's own, and so travels as source. Nothing is imported to find it."""
+    spec = _locate(name)
+    is_own = isinstance(spec, ModuleSpec) and _is_own(name if name in sys.modules else spec.name, spec)
+    return spec.origin if spec and is_own and name.partition(".")[0] not in OUR_PACKAGES else None
+
+
 def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """This code, and that of the functions and classes within it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

@@ -1,9 +1,13 @@
 """What the two ends of a farm's ZeroMQ connections agree on."""
 
+import resource
+from contextlib import suppress
+
 import zmq
 import zmq.backend
 
 from farmcore.wire.channel import MAX_RECORD
+from farmcore.wire.frames import keep_freed_buffers
 from farmcore.wire.link import WINDOW_RECORDS
 
 Socket = zmq.Socket[bytes]
@@ -15,6 +19,15 @@ RESET = b"reset"
 """From the master, in the clear: this connection is spoilt, so make another."""
 REFUSED = b"\xff"
 """Fills the header of the master's last record to a worker that it will not have; the body says why."""
+
+
+def prepare_process(n_files: int) -> None:
+    """For the master's or a supervisor's: let it open so many files, as far as the hard limit allows."""
+    keep_freed_buffers()
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        if 0 <= soft < n_files:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (n_files if hard < 0 else min(hard, n_files), hard))
 
 
 def heartbeat_s(lost_after_s: float) -> float:

@@ -1,10 +1,9 @@
 """`python -m farmcore.worker TICKET`: what a job runs."""
 
 import argparse
-import resource
 import sys
-from contextlib import suppress
 
+from farmcore.wire.sockets import prepare_process
 from farmcore.wire.ticket import Ticket
 from farmcore.worker.supervisor import Supervisor
 
@@ -24,9 +23,7 @@ def main() -> int:
         sys.exit(
             f"hpcfarm: cannot read the ticket ({error}). Either the farm has ended, or this host cannot see run_dir."
         )
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):  # each slot takes six descriptors
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
+    prepare_process(n_files=8192)  # each slot takes six
     return Supervisor(ticket, arguments.job, watch_stdin=arguments.watch_stdin).run()
 
 

@@ -5,20 +5,22 @@ passes a gate before each call, so the supervisor can end a chunk early. And it 
 shelf, so finished work outlives the slot at the cost of a copy, not of a message.
 """
 
-import functools
 import mmap
 import os
-import sys
-from array import array
+from collections.abc import Iterator, Sequence, Sized
+from itertools import chain, compress
+from typing import TypeVar
 
-from farmcore.wire.messages import MAX_CHUNK
+from farmcore.wire.messages import STRIDE
 
+T = TypeVar("T")
 LOADING, UNPACKING, PACKING = -3, -2, -1
 """Positions outside any call: at the function and common data, the arguments, and the results."""
 
 _GATE = 64
-_SHELF = _GATE + 4 * MAX_CHUNK
+_SHELF = _GATE + STRIDE
 _SIZE = _SHELF + (1 << 21)
+_OPEN = b"\1" * STRIDE
 
 
 def shared_file(size: int) -> int:
@@ -34,34 +36,45 @@ def shared_file(size: int) -> int:
     return fd
 
 
-@functools.cache
-def _open_gate(size: int) -> memoryview:
-    return memoryview(array("i", range(size)))
-
-
 class Board:
     def __init__(self, fd: int = -1) -> None:
         memory = memoryview(mmap.mmap(fd, _SIZE))
         self.words = memory[:_GATE].cast("q")
         """The position; the shelf's counts, in one word so that they change together; the start in ns."""
-        self.unsigned = memory[:_GATE].cast("Q")
-        self.gate = memory[_GATE:_SHELF].cast("i")
-        """Each call's position, or a negative number if it must not start. So one store into `unsigned`
-        both notes the position and tests the gate."""
-        self._signs = memory[_GATE + 3 * (sys.byteorder == "little") : _SHELF : 4]
+        self.gate = memory[_GATE:_SHELF]
+        """A byte for each call of a stride, so that `compress` can test it. Zero means that it must not start."""
         self.shelf = memory[_SHELF:]
 
     @staticmethod
     def new_file() -> int:
         return shared_file(_SIZE)
 
-    def reset(self, count: int) -> None:
+    def reset(self) -> None:
         self.words[0], self.words[1] = LOADING, 0
-        self.gate[:count] = _open_gate(1 << (count - 1).bit_length())[:count]
+        self.gate[:] = _OPEN
 
-    def close_gate(self, start: int, stop: int) -> None:
-        """Only one byte of each number changes, so the slot never reads a half-written one."""
-        self._signs[start:stop] = b"\xff" * (stop - start)
+    def close_gate(self) -> None:
+        """From the end, so that the slot never finds an open place after a closed one."""
+        for place in reversed(range(STRIDE)):
+            self.gate[place] = 0
+
+    def admit(self, items: Sequence[T], first: int, results: Sized, *, is_rough: bool) -> Iterator[T]:
+        """The items from `first` on, until the gate closes. The caller adds to `results` for each."""
+        words = self.words
+
+        def strides() -> Iterator[Iterator[T]]:
+            for start in range(first, len(items), STRIDE):
+                if first + len(results) < start:
+                    return
+                words[0] = start
+                yield compress(items[start : start + STRIDE], self.gate)
+
+        def noting(admitted: Iterator[T]) -> Iterator[T]:
+            for words[0], item in enumerate(admitted, first):
+                yield item
+
+        admitted = chain.from_iterable(strides())
+        return admitted if is_rough else noting(admitted)
 
     def commit(self, n_done: int, n_failed: int, n_bytes: int) -> None:
         self.words[1] = n_done << 42 | n_failed << 24 | n_bytes

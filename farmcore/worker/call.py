@@ -38,9 +38,14 @@ class Scene:
     indices: Sequence[int] = ()
     rounds: Sequence[int] | None = None
     last_call: "Call | None" = None
+    hurried: tuple[int, list[Any]] | None = None
+    """In a tight loop: the position that it began at, and its results so far."""
+
+    def position(self) -> int:
+        return self.hurried[0] + len(self.hurried[1]) if (self.hurried) else self.words[0]
 
     def index_and_round(self) -> tuple[int, int]:
-        position = self.words[0]
+        position = self.position()
         if not 0 <= position < len(self.indices):
             return -1, 0
         return self.indices[position], self.rounds[position] if self.rounds else 0

@@ -7,6 +7,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from farmcore.units import format_size
 from farmcore.wire import messages as m
 from farmcore.worker.blobs import Blobs
@@ -94,6 +96,8 @@ class Lanes:
         self.due = min(self.due, running.due)
         slot.take_error_output()
         slot.introduce(order.stream, spec, self._blobs)
+        if spec.max_calls_per_slot:
+            order = replace(order, count=min(order.count, max(1, spec.max_calls_per_slot - slot.n_calls)))
         slot.send(order, [payload])
 
     def _recall(self, recall: m.Recall, now: float) -> None:

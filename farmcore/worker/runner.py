@@ -12,7 +12,7 @@ import os
 import pickle
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -29,6 +29,8 @@ from farmcore.worker.board import PACKING, UNPACKING, Board
 
 _MOST_WARNINGS = 100
 """Distinct messages in one entry. The rest are counted."""
+_PIN_EVERY = 1024
+"""Keeping a few objects of the last chunk stops Python from returning their arenas, only to fault them in again."""
 
 
 class _Loaded(NamedTuple):
@@ -40,8 +42,13 @@ def _unloadable(error: Exception) -> str:
     return f"The call's arguments could not be loaded on {os.uname().nodename}: {describe(error)}"
 
 
-def _entry(kind: int, position: int, parts: Sequence[Buffer]) -> list[Buffer]:
-    return [ENTRY.pack(kind, position, size_of(parts)), *parts]
+_Entry = tuple[int, list[Buffer], int]
+"""Kind, bytes and size."""
+
+
+def _entry(kind: int, position: int, parts: Sequence[Buffer]) -> _Entry:
+    size = size_of(parts)
+    return kind, [ENTRY.pack(kind, position, size), *parts], ENTRY.size + size
 
 
 class Runner:
@@ -54,27 +61,29 @@ class Runner:
         self._loaded: dict[int, _Loaded] = {}
         self._installed: set[str] = set()
         self._packer, self._errors = Packer(homeward=True), ErrorPacker(homeward=True)
+        self._pins: object = None
         self._warned: dict[tuple[str, str], list[int]] = {}
 
     def forked(self) -> None:
         """This is a child that a call has forked. If it returns from the call, it must not go on with the chunk."""
         self._is_fork = True
-        self._board.unsigned.release()
+        self._board.gate.release()
 
     def close(self, stream: int) -> None:
         self.specs.pop(stream, None)
         self._loaded.pop(stream, None)
+        self._pins = None
 
     def show_warning(self, message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
         """Stands in for `warnings.showwarning`."""
         key = category.__name__, str(message)[:1000]
         if key not in self._warned and len(self._warned) >= _MOST_WARNINGS:
             key = "", ""
-        self._warned.setdefault(key, [max(0, self._board.words[0]), 0])[1] += 1
+        self._warned.setdefault(key, [max(0, current.scene.position() if current.scene else 0), 0])[1] += 1
 
     def _warnings(self) -> list[Buffer]:
         warned, self._warned = self._warned, {}
-        return _entry(WARNINGS, 0, [pickle.dumps([(*key, *found) for key, found in warned.items()])])
+        return _entry(WARNINGS, 0, [pickle.dumps([(*key, *found) for key, found in warned.items()])])[1]
 
     def run(self, order: Run, payload: Buffer) -> None:
         """Run a chunk and report on it, ending with `Done` or `Aborted`."""
@@ -96,6 +105,8 @@ class Runner:
             loaded.state.apply()  # over that of the arguments, which were pickled later
         except Exception as error:
             return self._line.send(Aborted(order.chunk, -1, "arguments", _unloadable(error)))
+        if order.count < len(items):  # the slot is to be replaced after these
+            items = items[: order.count]
         if spec.seed:
             self._run_seeded(order, loaded.call, items, scene)
         else:
@@ -173,14 +184,15 @@ class Runner:
             )
         return self._errors.pack(error)
 
-    def _pack_value(self, value: object) -> tuple[int, Sequence[Buffer]]:
+    def _pack_value(self, position: int, value: object) -> _Entry:
         if type(value) in ATOMS:
-            return VALUE, [pickle.dumps(value, 5)]
+            size = len(data := pickle.dumps(value, 5))
+            return VALUE, [ENTRY.pack(VALUE, position, size), data], ENTRY.size + size
         try:
-            return VALUE, self._packer.pack(value)
+            return _entry(VALUE, position, self._packer.pack(value))
         except Exception as error:
             text = f"The call's result, a {type(value).__name__}, cannot be pickled: {describe(error)}"
-            return ERROR, [self._errors.pack(TransferError(text))]
+            return _entry(ERROR, position, [self._errors.pack(TransferError(text))])
 
     def _report(self, order: Run, stop: int, n_failed: int, parts: list[Buffer], *, is_last: bool) -> None:
         """The counts and the time are from the start of the chunk."""
@@ -191,50 +203,47 @@ class Runner:
         """Carefully at first; and throughout, if the function returns one object twice, as a reused buffer."""
         board, spec = self._board, self.specs[order.stream]
         words, gate, shelf = board.words, board.gate, board.shelf
-        may_hurry = order.count > CAREFUL_CHUNK and spec.style != "submit" and spec.retries
+        hurry_at = 2 if order.count > CAREFUL_CHUNK and spec.may_hurry else 0
         n_done = n_failed = n_bytes = 0
-        is_shelving = self._is_slot
-        rest, last = iter(items), None
-        for item in rest:
+        room, last = len(shelf) if self._is_slot else 0, None
+        for item in items:
             words[0] = n_done
-            if gate[n_done] < 0:
+            if not gate[0]:
                 break
             try:
-                kind, parts = self._pack_value(value := call(item))
+                kind, entry, size = self._pack_value(n_done, value := call(item))
             except BaseException as error:
-                kind, parts, value = ERROR, [self._pack_error(error)], None
+                (kind, entry, size), value = _entry(ERROR, n_done, [self._pack_error(error)]), None
             if self._is_fork:
                 os._exit(0)
-            entry = _entry(kind, n_done, parts)
             if self._warned:
-                entry += self._warnings()
+                size = size_of(entry := entry + self._warnings())
             n_done += 1
             n_failed += kind == ERROR
             if n_done == order.count or (n_failed and spec.stop_on_error):
                 return self._report(order, n_done, n_failed, entry, is_last=True)
-            size = size_of(entry)
-            is_shelving = (
-                is_shelving and size < LARGE and n_bytes + size <= len(shelf)
-            )  # once off, off for good
-            if is_shelving:
+            if size < LARGE and n_bytes + size <= room:
                 shelf[n_bytes : n_bytes + size] = b"".join(entry)
                 n_bytes += size
                 board.commit(n_done, n_failed, n_bytes)
             else:
+                room = 0  # what is shelved must come before what is sent
                 self._report(order, n_done, n_failed, entry, is_last=False)
-            if may_hurry and n_done == 2 and (value is not last or type(value) in ATOMS):
-                return self._run_tightly(order, call, rest, n_done, n_failed)
+            if n_done == hurry_at and (value is not last or type(value) in ATOMS):
+                return self._run_tightly(order, call, items, n_done, n_failed)
             last = value
         self._report(order, n_done, n_failed, [], is_last=True)
 
     def _run_tightly(
-        self, order: Run, call: Callable[[Any], Any], items: Iterator[Any], first: int, n_failed: int
+        self, order: Run, call: Callable[[Any], Any], items: Sequence[Any], first: int, n_failed: int
     ) -> None:
-        position, stop_on_error = self._board.unsigned, self.specs[order.stream].stop_on_error
         values: list[Any] = []
         errors: dict[int, bytes] = {}
-        with suppress(ValueError):  # from storing the position: the gate is closed
-            for position[0], item in zip(self._board.gate[first:], items, strict=False):
+        scene, stop_on_error = current.scene, self.specs[order.stream].stop_on_error
+        assert scene
+        scene.hurried = first, values
+        with suppress(ValueError):  # from the gate, in a child that a call has forked
+            for item in self._board.admit(items, first, values, is_rough=order.is_rough):
                 try:
                     values.append(call(item))
                 except BaseException as error:
@@ -244,24 +253,23 @@ class Runner:
                         break
         if self._is_fork:
             os._exit(0)
-        self._board.words[0] = PACKING
+        scene.hurried, self._board.words[0] = None, PACKING
         parts = self._pack_all(first, values, errors)
         if self._warned:
             parts += self._warnings()
         self._report(order, first + len(values), n_failed + len(errors), parts, is_last=True)
+        self._pins = items[::_PIN_EVERY], values[::_PIN_EVERY]
 
     def _pack_all(self, first: int, values: list[Any], errors: dict[int, bytes]) -> list[Buffer]:
         """Values that cannot be pickled join the `errors`."""
         with suppress(Exception):
-            whole = _entry(VALUES, first, self._packer.pack(values, plain_only=True))
-            return [
-                *whole,
-                b"".join(part for at, error in errors.items() for part in _entry(ERROR, at, [error])),
-            ]
+            whole = _entry(VALUES, first, self._packer.pack(values, plain_only=True))[1]
+            failures = (part for at, error in errors.items() for part in _entry(ERROR, at, [error])[1])
+            return [*whole, b"".join(failures)]
         parts: list[Buffer] = []
-        for position, value in enumerate(values, first):
-            kind, packed = (ERROR, [errors[position]]) if position in errors else self._pack_value(value)
+        for at, value in enumerate(values, first):
+            kind, entry, _ = _entry(ERROR, at, [errors[at]]) if at in errors else self._pack_value(at, value)
             if kind == ERROR:
-                errors[position] = b""
-            parts += _entry(kind, position, packed)
+                errors[at] = b""
+            parts += entry
         return [b"".join(parts)]

@@ -7,7 +7,19 @@ import time
 from collections.abc import Callable
 
 from farmcore.units import format_time
-from farmcore.wire.messages import Aborted, Buffer, Cause, Done, Logged, Message, Parts, Run, Shortened, Spec
+from farmcore.wire.messages import (
+    STRIDE,
+    Aborted,
+    Buffer,
+    Cause,
+    Done,
+    Logged,
+    Message,
+    Parts,
+    Run,
+    Shortened,
+    Spec,
+)
 from farmcore.wire.outcomes import starts_with_buffers
 from farmcore.worker.board import LOADING, PACKING, UNPACKING
 from farmcore.worker.process import SlotProcess
@@ -30,12 +42,7 @@ class Running:
         self.is_closed = False
         """The gate is closed: the chunk is to end with the call that it is in."""
         self.due = now + min(0.05, order.patience_s or 1, spec.call_timeout_s or 1)
-        slot.board.reset(order.count)
-        if (
-            spec.max_calls_per_slot
-            and (allowed := max(1, spec.max_calls_per_slot - slot.n_calls)) < order.count
-        ):
-            slot.board.close_gate(allowed, order.count)
+        slot.board.reset()
 
     def report(self, done: Done, payload: Buffer) -> None:
         """Pass on the slot's own report, behind what it had shelved."""
@@ -84,7 +91,7 @@ class Running:
 
     def close(self, now: float, doomed: range = range(0)) -> None:
         """Start no further call, and kill the running one if it is among `doomed`."""
-        self.slot.board.close_gate(0, self.order.count)
+        self.slot.board.close_gate()
         self.is_closed, self.due = True, now + _SETTLE_S
         if doomed:
             self._doomed.append(doomed)
@@ -116,7 +123,7 @@ class Running:
                 self.close(now)
         elif not self._is_shortened and now > self._since:
             self._is_shortened = True
-            self._send(Shortened(self.order.chunk, position + 1), [])
+            self._send(Shortened(self.order.chunk, position + (STRIDE if self.order.is_rough else 1)), [])
         return None
 
     def abort(self, cause: Cause, text: str) -> None:

@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from farmcore.wire.frames import Inbox, frame
+from farmcore.wire.frames import Inbox, frame, keep_freed_buffers
 from farmcore.wire.messages import (
     Asked,
     Blob,
@@ -157,6 +157,7 @@ def main() -> None:
     with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("500")  # short of memory, the kernel should take a slot and spare the supervisor
     faulthandler.enable()
+    keep_freed_buffers()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     line, files = _FlushingLine(line_fd), socket.socket(fileno=files_fd)
     runner = Runner(Board(board_fd), line, is_slot=True)

@@ -23,15 +23,16 @@ def note(path, *words):
         file.write(" ".join(map(str, words)) + "\n")
 
 
-@pytest.mark.parametrize("n", [1000, 300_000], ids=["careful", "tight"])
-def test_only_the_call_that_segfaults_fails(farm, tmp_path, n):
+@pytest.mark.parametrize("n", [1000, 300_000], ids=["careful", "rough"])
+@pytest.mark.parametrize("call_timeout", [None, 600], ids=["", "exact"])
+def test_only_the_call_that_segfaults_fails(farm, tmp_path, n, call_timeout):
     def step(i):
         if i == n - 400:
             note(tmp_path / "attempts", i)
             ctypes.string_at(0)
         return i
 
-    results = farm.run(step, range(n), on_error="collect")
+    results = farm.run(step, range(n), on_error="collect", call_timeout=call_timeout)
     (error,) = results.errors.values()
     assert isinstance(error, CallCrashed) and "SIGSEGV" in str(error) and "in step" in str(error)
     assert [x for x in results if x is not error] == [i for i in range(n) if i != n - 400]
