@@ -10,10 +10,10 @@ from farmcore import CallFuture, Farm, FarmError, Options, Resources, Settings, 
 from snakemake_executor_plugin_hpcfarm import internals, node
 from snakemake_executor_plugin_hpcfarm.flags import PATHS, farm_arguments
 from snakemake_executor_plugin_hpcfarm.news import News
-from snakemake_executor_plugin_hpcfarm.plans import Planner, members
+from snakemake_executor_plugin_hpcfarm.plans import Planner
 from snakemake_executor_plugin_hpcfarm.reporter import Flight, Reporter
+from snakemake_executor_plugin_hpcfarm.salvage import Salvage
 from snakemake_executor_plugin_hpcfarm.sizing import ON_THIS_MACHINE, Sizing
-from snakemake_executor_plugin_hpcfarm.updates import Updates
 from snakemake_executor_plugin_hpcfarm.variables import Changes
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ class Dispatcher:
         self._typed: dict[str, Any] = {}
         self._farm: Farm | None = None
         self._options = functools.lru_cache(maxsize=1024)(self._new_options)
+        self._say_once = functools.cache(lambda text: self._logger.info(f"hpcfarm: {text}."))
         path, why = self._lift_ceilings()
         try:
             self._settings = Settings.load(**self._arguments)
@@ -42,7 +43,7 @@ class Dispatcher:
             raise WorkflowError(f"hpcfarm: {error}") from None
         if self._scheduler == "serial":
             path, why = "plain", "the scheduler is serial"
-        self._planner = Planner(executor, path, why)
+        self._planner = Planner(executor, path, why, self._say_once)
 
     def run(self, jobs: list[Any]) -> None:
         if not self._farm:
@@ -66,8 +67,7 @@ class Dispatcher:
                 farm.cancel()
             farm.shutdown(cancel_futures=True)
         for flight in self._reporter.flights:
-            flight.settle_members()
-            flight.updates.restore()
+            flight.salvage.interrupted(flight.task.journal)
         if usage := farm.status().usage:
             self._logger.info(f"hpcfarm: {usage}")
 
@@ -91,7 +91,7 @@ class Dispatcher:
         defaults: dict[str, Any] = {"progress": False}
         if self._scheduler not in _WITHOUT_QUEUE:
             defaults["max_jobs"] = self._settings.allowed_jobs(self._workflow.resource_settings.nodes)
-        self._reporter = Reporter(self._executor)
+        self._reporter = Reporter(self._executor, self._say_once)
         try:
             self._farm = Farm(**{name: defaults[name] for name in defaults.keys() - given}, **self._arguments)
             self._farm.subscribe(News(self._logger))
@@ -104,20 +104,20 @@ class Dispatcher:
 
     def _register(self, job: Any, changes: Changes) -> tuple[Flight, Resources] | None:
         """Log the job and mark its outputs as incomplete. A job that cannot be asked for fails instead."""
-        info, updates = SubmittedJobInfo(job), Updates(members(job), self._workflow.persistence)
+        salvage = Salvage(job, self._workflow)
         try:
             wanted = self._sizing.of(job)
         except ValueError as error:
-            updates.restore_for_snakemake()
-            self._reporter.fail(info, f"The job was not started: {error}.")
+            salvage.failed("", None, may_have_started=False)
+            self._reporter.fail(job, f"The job was not started: {error}.")
             return None
         task = self._planner.plan(job, wanted.cores or 1, changes)
         self._executor.run_job_pre(job)
-        self._executor.report_job_submission(info)
-        return Flight(info, task, self._planner.required(job), updates), wanted
+        self._executor.report_job_submission(SubmittedJobInfo(job))
+        return Flight(job, task, self._planner.required(job), salvage), wanted
 
     def _submit(self, flight: Flight, wanted: Resources) -> None:
-        job = flight.info.job
+        job = flight.job
         try:
             future = self._options(job.name, wanted, job.priority).submit(node.run, flight.task)
         except (ValueError, FarmError) as error:

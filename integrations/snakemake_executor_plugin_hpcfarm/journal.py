@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 class Progress(NamedTuple):
     finished: list[Any]
-    untouched: list[Any]
-    """Members that are known not to have started."""
+    spared: list[Any]
+    """Members that must run again, but are not known to have spoilt their outputs."""
 
 
 def note_start(journal: str, members: list[Any]) -> None:
@@ -31,22 +31,23 @@ def take(journal: str) -> str:
 
 
 def progress(text: str, members: list[Any], is_whole: bool) -> Progress:
-    """The text `is_whole` if the node has outlived the job. If not, outputs too may be cut short."""
+    """The text `is_whole` if the job's Snakemake ended by itself. If not, outputs too may be cut short."""
     try:
         notes = {key: sizes for line in text.split("\n")[:-1] for key, sizes in json.loads(line).items()}
     except ValueError:
-        return Progress([], [])
+        notes = {}
     finished = [member for member in members if notes.get(_key(member)) is not None]
-    if len(finished) == len(members):  # so the failure came afterwards, and may concern any of them
-        return Progress([], [])
-    if is_whole and notes:
-        return Progress(finished, [member for member in members if _key(member) not in notes])
-    return Progress(finished if all(_is_intact(job, notes[_key(job)]) for job in finished) else [], [])
+    unstarted = [member for member in members if _key(member) not in notes]
+    # If all have finished, the failure came afterwards, and may concern any of them.
+    if len(finished) < len(members) and (is_whole or all(_is_intact(j, notes[_key(j)]) for j in finished)):
+        return Progress(finished, unstarted)
+    return Progress([], finished + unstarted)
 
 
 def _is_intact(member: Any, sizes: list[int | None]) -> bool:
+    """Whether we see the outputs as the node left them, but for temporary files that it has removed."""
     return len(sizes) == len(member.output) and all(
-        _size(file) == size or (file.flags.get("temp") and not os.path.lexists(file))
+        _size(file) == size or (file.flags.get("temp") and not file.is_storage and not os.path.lexists(file))
         for file, size in zip(member.output, sizes, strict=True)
     )
 

@@ -4,6 +4,7 @@ import functools
 import os
 import shlex
 import uuid
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from snakemake_interface_executor_plugins.settings import ExecMode, SharedFSUsage
@@ -17,11 +18,6 @@ if TYPE_CHECKING:
     from snakemake_executor_plugin_hpcfarm.executor import Executor
 
 _FOR_A_FORK = SharedFSUsage.SOURCES, SharedFSUsage.SOURCE_CACHE, SharedFSUsage.PERSISTENCE
-_WAYS = {
-    Shell: "directly in a shell",
-    Fork: "in a fork of a warm Snakemake",
-    Plain: "by Snakemake's own command",
-}
 
 
 def members(job: Any) -> list[Any]:
@@ -29,12 +25,12 @@ def members(job: Any) -> list[Any]:
 
 
 class Planner:
-    def __init__(self, executor: "Executor", path: str, why: str) -> None:
+    def __init__(self, executor: "Executor", path: str, why: str, say: Callable[[str], None]) -> None:
         """`path` is the fastest that may be used, and `why` the reason if that is not the shell."""
         self._executor, self._workflow = executor, executor.workflow
         self._shares_files = executor.shares(SharedFSUsage.INPUT_OUTPUT)
         self._here, self._start_folder = os.getcwd(), _start_folder(executor)
-        self._said: set[tuple[str, type, str]] = set()
+        self._say = say
         if self._workflow.remote_execution_settings.precommand:
             path, why = "plain", "--precommand is set"
         elif not executor.shares(*_FOR_A_FORK):
@@ -50,59 +46,57 @@ class Planner:
     def plan(self, job: Any, cores: int, changes: Changes) -> Task:
         """For a job that is about to be submitted with this many cores."""
         journal = self._journal(job)
-        way, why = self._choose(job, self._executor.cores or _cores_to_claim(job, cores), journal)
-        if (note := (job.name, type(way), why)) not in self._said:
-            self._said.add(note)
-            because = f", because {why}" if why else ""
-            self._executor.logger.info(f"hpcfarm: {job.name} runs {_WAYS[type(way)]}{because}.")
-        cwd = self._here if isinstance(way, Shell) else self._start_folder
+        way, how = self._choose(job, self._executor.cores or _cores_to_claim(job, cores), bool(journal))
+        self._say(f"{job.name} runs {how}")
         inputs = self._paths(job.get_wait_for_files()) if self._shares_files else []
         products = self._paths([file for member in members(job) for file in member.products()])
         latency_s = self._workflow.execution_settings.latency_wait
-        return Task(way, cwd, changes, inputs, products, latency_s, journal)
+        return Task(way, self._start_folder, changes, inputs, products, latency_s, journal)
 
     def required(self, job: Any) -> list[str]:
         """The files for which Snakemake would stop everything and wait, once told that the job succeeded."""
-        excused = ("touch", "pipe", "service", *(("temp", "nodelocal") if job.is_group() else ()))
+        excused = ("touch", "pipe", "service", *(("temp",) if job.is_group() else ()))
         files = [file for member in members(job) for file in member.products(include_logfiles=False)]
         return self._paths([file for file in files if not any(map(file.flags.get, excused))])
 
     def _paths(self, files: list[Any]) -> list[str]:
-        """Plain absolute paths. Files in storage are left to Snakemake, which knows where their copies are."""
-        files = [file for file in files if self._shares_files and not getattr(file, "is_storage", False)]
+        """Plain absolute paths of those that both sides see. Snakemake knows where copies of storage are."""
+        files = [file for file in files if self._shares_files and not _is_elsewhere(file)]
         return [os.path.join(self._here, str.__str__(file)) for file in files]
 
     def _journal(self, job: Any) -> str:
-        """A new file's name, for a group whose finished members leave all their outputs where we see them."""
-        if not job.is_group() or internals.problem() or not self._executor.shares(*SharedFSUsage.all()):
+        """A new file's name for a group: where we can read it if the node dies, or else on the node."""
+        if not job.is_group() or internals.problem():
             return ""
-        if any(file.flags.get("nodelocal") for member in job for file in member.output):
-            return ""
-        return os.path.abspath(f"{self._workflow.persistence.path}/{uuid.uuid4().hex}.group")
+        name, is_shared = f"{uuid.uuid4().hex}.group", self._executor.shares(SharedFSUsage.PERSISTENCE)
+        return os.path.abspath(f"{self._workflow.persistence.path}/{name}") if is_shared else name
 
-    def _choose(self, job: Any, cores: int, journal: str) -> tuple[Shell | Fork | Plain, str]:
-        why = self._why
-        if self._path == "shell":
-            if job.is_group():
-                why = "it is a group"
-            elif job.threads > cores:
-                why = f"its threads are cut to {cores}"
-            elif doubt := self._commands.doubt(job):
-                why = f"it {doubt}"
-            elif shell := self._commands.render(job):
-                return shell, ""
-            else:
-                why = "its command is very long"
-        if self._path != "plain":
-            return self._fork(job, cores, journal), why
+    def _choose(self, job: Any, cores: int, has_journal: bool) -> tuple[Fork | Plain, str]:
+        """The way, and its description."""
+        if self._path == "plain":
+            return self._plain(job, cores, has_journal), f"by Snakemake's own command, because {self._why}"
+        if self._path == "fork":
+            why = self._why
+        elif job.is_group():
+            why = "it is a group"
+        elif job.threads > cores:
+            why = f"its threads are cut to {cores}"
+        elif doubt := self._commands.doubt(job):
+            why = f"it {doubt}"
+        elif shell := self._commands.render(job):
+            return self._fork(job, cores, shell), "directly in a shell"
+        else:
+            why = "its command is very long"
+        return self._fork(job, cores, None), f"in a fork of a warm Snakemake, because {why}"
+
+    def _plain(self, job: Any, cores: int, has_journal: bool) -> Plain:
         options = shlex.join([*self._options(cores), "--quiet", "progress", "rules", "host"])
         command = self._requote(self._executor.format_job_exec(job))
-        if journal:
-            noting = f'"$0" -m {internals.__name__}.groups {shlex.quote(journal)} '
-            command = command.replace('"$0" -m snakemake ', noting, 1)
-        return Plain(f"{command} {options}"), why
+        if has_journal:
+            command = command.replace('"$0" -m snakemake ', f'"$0" -m {internals.__name__}.groups "$1" ', 1)
+        return Plain(f"{command} {options}")
 
-    def _fork(self, job: Any, cores: int, journal: str) -> Fork:
+    def _fork(self, job: Any, cores: int, shell: Shell | None) -> Fork:
         return Fork(
             argv=(*self._argv, *self._options(cores)),
             targets=[(spec.rulename, dict(spec.wildcards_dict)) for spec in job.get_target_spec()],
@@ -112,7 +106,7 @@ class Planner:
                 str.__str__(file) for file in self._workflow.dag.get_unneeded_temp_files(job)
             ],
             conda=sorted({conda for member in members(job) if (conda := self._commands.conda(member))}),
-            journal=journal,
+            shell=shell,
         )
 
     def _options(self, cores: int) -> list[str]:
@@ -140,6 +134,10 @@ class Planner:
         entries = self._workflow.config_settings.config_args
         quoted = format_cli_arg("--config", entries)
         return command.replace(quoted, shlex.join(["--config", *entries]), 1) if entries else command
+
+
+def _is_elsewhere(file: Any) -> bool:
+    return bool(getattr(file, "is_storage", False) or getattr(file, "flags", {}).get("nodelocal"))
 
 
 def _cores_to_claim(job: Any, cores: int) -> int:

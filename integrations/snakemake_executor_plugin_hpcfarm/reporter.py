@@ -10,6 +10,7 @@ import signal
 import textwrap
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,11 +18,12 @@ from typing import Any
 
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 
-from snakemake_executor_plugin_hpcfarm import journal
+from farmcore import StartupError, SubmitError
 from snakemake_executor_plugin_hpcfarm.files import POLL_S, unseen
-from snakemake_executor_plugin_hpcfarm.tasks import Outcome, Shell, Task
-from snakemake_executor_plugin_hpcfarm.updates import Updates
+from snakemake_executor_plugin_hpcfarm.salvage import Salvage
+from snakemake_executor_plugin_hpcfarm.tasks import Outcome, Task
 
+_BEFORE_START = ValueError, SubmitError, StartupError
 _TAIL_LINES = 25
 
 
@@ -29,33 +31,22 @@ _TAIL_LINES = 25
 class Flight:
     """One attempt at a job, from its submission to its report."""
 
-    info: Any
+    job: Any
     task: Task
     required: list[str]
-    updates: Updates
+    salvage: Salvage
+    outcome: Outcome | None = None
     failure: str = ""
-    host: str = ""
+    may_have_started: bool = True
     awaited: list[str] = field(default_factory=list)
     deadline: float = 0
-    notes: str | None = None
-    """The text of the task's journal, if the node has sent it."""
-
-    def settle_members(self) -> journal.Progress:
-        """Which members of a failed group keep their files, and so their `update()` outputs, as they are."""
-        if not self.task.journal:
-            return journal.Progress([], [])
-        text = journal.take(self.task.journal) if self.notes is None else self.notes
-        progress = journal.progress(text, list(self.info.job), is_whole=self.notes is not None)
-        self.updates.release([*progress.finished, *progress.untouched])
-        return progress
 
 
 class Reporter:
-    def __init__(self, executor: Any) -> None:
-        self._executor = executor
+    def __init__(self, executor: Any, say: Callable[[str], None]) -> None:
+        self._executor, self._say = executor, say
         self._ended: queue.SimpleQueue[tuple[Flight, Future[Outcome]] | None] = queue.SimpleQueue()
         self._late: list[Flight] = []
-        self._has_explained = False
         self.flights: set[Flight] = set()
         self._thread = threading.Thread(target=self._run, name="hpcfarm-reporter", daemon=True)
         self._thread.start()
@@ -69,10 +60,10 @@ class Reporter:
         self._ended.put(None)
         self._thread.join()
 
-    def fail(self, info: Any, message: str) -> None:
-        if info.job.is_group():  # Snakemake prints no message for these
-            self._executor.logger.error(f"Group job {info.job.name}: {message}")
-        self._executor.report_job_error(info, msg=message)
+    def fail(self, job: Any, message: str) -> None:
+        if job.is_group():  # Snakemake prints no message for these
+            self._executor.logger.error(f"Group job {job.name}: {message}")
+        self._executor.report_job_error(SubmittedJobInfo(job), msg=message)
 
     def _run(self) -> None:
         next_look = 0.0
@@ -93,60 +84,49 @@ class Reporter:
             flight.failure = "The farm cancelled the job."
         elif error := future.exception():
             flight.failure = f"{type(error).__name__}: {error}"
+            flight.may_have_started = not isinstance(error, _BEFORE_START)
             if re.search(r"memory|walltime|time limit", flight.failure):
                 flight.failure += "\n        A rule asks for memory with mem_mb, and for time with runtime."
         else:
             # Logs too: Snakemake would replace one that it cannot see with an empty file.
-            outcome = future.result()
-            flight.host, flight.awaited, flight.notes = outcome.host, outcome.made, outcome.journal
-            self._explain_slowness(outcome.doubt)
+            flight.outcome = outcome = future.result()
+            flight.awaited = outcome.made
+            if outcome.remark:
+                self._say(outcome.remark)
             if outcome.returncode:
-                flight.failure = _describe(outcome, flight.task)
+                flight.failure = _describe(outcome)
             else:
                 flight.awaited = list({*outcome.made, *flight.required})
         flight.deadline = time.monotonic() + flight.task.latency_s
         if not self._try_to_report(flight):
             self._late.append(flight)
 
-    def _explain_slowness(self, doubt: str) -> None:
-        if doubt and not self._has_explained:
-            self._has_explained = True
-            self._executor.logger.info(f"hpcfarm: each fork parses the Snakefile anew, because it {doubt}.")
-
     def _try_to_report(self, flight: Flight) -> bool:
         flight.awaited = unseen(flight.awaited)
         if flight.awaited and time.monotonic() < flight.deadline:
             return False
-        if not flight.failure and (missing := set(flight.awaited).intersection(flight.required)):
+        missing = set(flight.awaited).intersection(flight.required)
+        if missing and flight.outcome and not flight.failure:
             flight.failure = (
-                f"The job succeeded on {flight.host}, but these outputs are missing after "
+                f"The job succeeded on {flight.outcome.host}, but these outputs are missing after "
                 f"{flight.task.latency_s:g} s: {', '.join(sorted(missing))}. If the job writes them and the "
                 "file system is slow, raise --latency-wait."
             )
         self.flights.discard(flight)
         if flight.failure:
-            self._report_failure(flight)
-        else:
-            flight.updates.discard()
-            self._executor.report_job_success(flight.info)
-        return True
-
-    def _report_failure(self, flight: Flight) -> None:
-        info, progress = flight.info, flight.settle_members()
-        flight.updates.restore_for_snakemake()
-        if any(progress):
-            from snakemake_executor_plugin_hpcfarm.internals.groups import split
-
-            done, rest = split(self._executor.workflow.scheduler, info.job, progress)
+            done, rest = flight.salvage.failed(flight.task.journal, flight.outcome, flight.may_have_started)
             if done:
                 self._executor.report_job_success(SubmittedJobInfo(done))
-            info = SubmittedJobInfo(rest)
-        self.fail(info, flight.failure)
+            self.fail(rest, flight.failure)
+        else:
+            flight.salvage.succeeded()
+            self._executor.report_job_success(SubmittedJobInfo(flight.job))
+        return True
 
 
-def _describe(outcome: Outcome, task: Task) -> str:
+def _describe(outcome: Outcome) -> str:
     code = outcome.returncode
-    subject = "The command" if isinstance(task.way, Shell) else "The job's Snakemake"
+    subject = "The command" if outcome.is_direct else "The job's Snakemake"
     text = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with status {code}"
     if code > 128 and code - 128 in signal.valid_signals():
         text += f" ({_signal_name(code - 128)})"

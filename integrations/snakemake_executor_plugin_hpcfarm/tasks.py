@@ -13,6 +13,8 @@ THREAD_VARIABLES = (
 class CondaEnv(NamedTuple):
     base: str
     address: str
+    cwd: str
+    """What a relative `address` starts from."""
     hidden: tuple[str, ...]
     """Variables that Snakemake keeps from commands in this environment."""
 
@@ -22,6 +24,7 @@ class Shell(NamedTuple):
 
     command: str
     executable: str
+    cwd: str
     threads: int
     tmpdir: str
     """It may hold the node's `$VARIABLES`. Empty: the node's own."""
@@ -40,17 +43,18 @@ class Fork(NamedTuple):
     group_id: str | None
     unneeded_temp_files: list[str]
     conda: list[CondaEnv]
-    journal: str
+    shell: Shell | None = None
+    """What may run in its place, once the slot's own parse has given the same for a job of this rule."""
 
 
 class Plain(NamedTuple):
-    """Snakemake's own command for the job, in which `$0` stands for Python."""
+    """Snakemake's own command for the job, in which `$0` stands for Python and `$1` for the journal."""
 
     command: str
 
 
 class Task(NamedTuple):
-    way: Shell | Fork | Plain
+    way: Fork | Plain
     cwd: str | None
     """None where the nodes share no folder with Snakemake."""
     changes: Changes
@@ -59,7 +63,7 @@ class Task(NamedTuple):
     """Outputs, logs and benchmarks on the shared file system."""
     latency_s: float
     journal: str
-    """The file for the progress of a group's members; empty if the job succeeds or fails as a whole."""
+    """The file for the progress of a group's members, if any. A bare name is in the node's temporary folder."""
 
     @property
     def env(self) -> Variables:
@@ -74,7 +78,9 @@ class Outcome(NamedTuple):
     """The end of it."""
     made: list[str]
     """The products that the node could see as the job ended."""
-    doubt: str
-    """What the Snakefile's top level does that keeps jobs from sharing a parse of it."""
+    is_direct: bool
+    """Whether the exit status is that of the rule's command, with no Snakemake around it."""
+    remark: str
+    """Why the job took a slower path than was planned."""
     journal: str
     """Its text."""

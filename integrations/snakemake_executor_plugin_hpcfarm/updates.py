@@ -43,9 +43,9 @@ class Updates:
             self._persistence.cleanup_backup(path)
         self.discard()
 
-    def restore_for_snakemake(self) -> None:
-        """Also leave the backup that Snakemake's handling of a failed job looks for."""
-        paths = list(self._copies)
+    def restore_for_snakemake(self, spared: list[Any]) -> None:
+        """Also leave the backup that Snakemake looks for as it cleans up after jobs that are not spared."""
+        paths = self._copies.keys() - {Path(file) for job in spared for file in job.output}
         self.restore()
         for path in paths:
             self._persistence.backup_output(path)

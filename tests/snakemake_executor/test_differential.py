@@ -51,7 +51,7 @@ def test_shortcuts_give_what_a_job_on_a_cluster_gives(tmp_path):
     farm = *LOCAL_FARM, "--hpcfarm-cores", "1", "--hpcfarm-env", "PLACE=node"
     found, log = run("traps", tmp_path / "farm", *farm, *common, env=env | {"PWD": str(tmp_path / "farm")})
     assert found == files(reference)
-    assert found["formatted.txt"][1] == "late\n"
+    assert found["formatted.txt"][1] == "late\n" and found["constant.txt"][1] == "node node\n"
     assert found["variables.txt"][1] == "node top onstart unset FOLDER/scratch/node\n"
     assert found["after.txt"][1] == "['made/before.txt'] a note ['after'] onstart"
     assert {rule for rule, way in ways(log).items() if way == "shell"} == {"literal_tmpdir", "variables"}

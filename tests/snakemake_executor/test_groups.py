@@ -10,7 +10,7 @@ from snakemake.io import flag
 
 from snakemake_executor_plugin_hpcfarm import journal
 from snakemake_executor_plugin_hpcfarm.updates import Updates
-from tests.snakemake_executor.helper import LOCAL, LOCAL_FARM, files, make, snakemake
+from tests.snakemake_executor.helper import LOCAL, LOCAL_FARM, files, make, snakemake, ways
 
 CHAIN = """
     rule all:
@@ -41,10 +41,12 @@ CHAIN = """
         output: "outside"
         shell: "cp {input} {output}"
 """
+# The slot leads the process group of its job.
+KILL_SLOT = "import os; os.killpg(0, 9)"
 
 
-def fail(folder, *arguments):
-    make(folder, CHAIN)
+def fail(folder, *arguments, snakefile=CHAIN):
+    make(folder, snakefile)
     for name in ("ledger", "last"):
         (folder / name).write_text("earlier\n")
     snakemake(folder, *arguments, "--keep-going", returncode=1)
@@ -66,15 +68,57 @@ def test_a_failed_member_costs_the_others_nothing(tmp_path, path):
     assert not [*folder.glob(".snakemake/*.group"), *folder.glob(".snakemake/*.update")]
 
 
-@pytest.mark.soak
-def test_the_retry_of_a_killed_group_runs_only_the_unfinished(tmp_path):
-    # The shell's parents are the job's Snakemake, the parser and the slot.
-    kill = "test -e mended || {{ touch mended; python kill.py; }}"
-    folder = make(tmp_path / "run", CHAIN.replace("test -e mended", kill + "; true"))
-    (folder / "kill.py").write_text("import psutil\nfor p in psutil.Process().parents()[3::-1]: p.kill()")
-    assert "CallCrashed" in snakemake(folder, *LOCAL_FARM)
-    assert (folder / "last").read_text() == (folder / "second.runs").read_text() == "second\n"
-    assert (folder / "ledger").read_text() == "first\n" and not (folder / "needed").exists()
+def test_a_killed_group_keeps_finished_and_old_outputs(tmp_path):
+    folder = make(tmp_path / "run", CHAIN.replace("test -e mended", "test -e mended || python kill.py"))
+    (folder / "kill.py").write_text(KILL_SLOT)
+    (folder / "last").write_text("earlier\n")
+    assert snakemake(folder, *LOCAL_FARM, "--keep-going", returncode=1).count("CallCrashed") >= 2
+    assert (folder / "last").read_text() == "earlier\n" and not (folder / "half").exists()
+    assert (folder / "needed").read_text() == (folder / "second.runs").read_text() == "second\n"
+    assert (folder / "ledger").read_text() == "first\n" and (folder / "outside").exists()
+
+
+def test_a_retry_makes_files_on_the_node_again_and_loses_no_others(tmp_path):
+    on_node = f'temp("{tmp_path}/needed", group_jobs=True)'
+    chain = CHAIN.replace('temp("needed")', on_node).replace('"needed"', f'"{tmp_path}/needed"')
+    # The file goes with the attempt, as it would with its node.
+    found = fail(tmp_path / "farm", *LOCAL_FARM, snakefile=chain.replace("test -e", "rm {input}; test -e"))
+    assert found["second.runs"][1] == found["fails.runs"][1] == "second\n" * 2
+    assert found["ledger"][1] == "earlier\nfirst\n" and found["last"][1] == "earlier\n"
+    assert {"kept", "shown", "outside"} <= found.keys() and "half" not in found
+
+
+def test_an_unknown_snakemake_gets_the_plain_path_and_its_groups_lose_nothing(tmp_path):
+    folder, unknown = tmp_path / "farm", "    import snakemake; snakemake.__version__ = '99.0'"
+    found = fail(folder, *LOCAL_FARM, snakefile=unknown + CHAIN.replace("retries: 1", ""))
+    log = folder.with_suffix(".log").read_text()
+    assert "not been tested with Snakemake 99.0" in log and set(ways(log).values()) == {"plain"}
+    assert {"kept", "needed", "shown"} <= found.keys() and "half" not in found
+    assert found["last"][1] == found["ledger"][1] == "earlier\n"
+    (folder / "mended").touch()
+    snakemake(folder, *LOCAL, "--rerun-incomplete")
+    assert (folder / "last").read_text() == "second\n"
+
+
+@pytest.mark.parametrize(
+    "end", ["false", pytest.param("{sys.executable} {config[kill]}", marks=pytest.mark.soak)]
+)
+def test_nodes_that_share_no_files_leave_finished_outputs_in_storage(tmp_path, end):
+    chain = CHAIN.replace(', protected("kept"), update("ledger")', ', "kept"').replace("retries: 1", "")
+    folder, shelf = (
+        make(tmp_path / "run", chain.replace("test -e mended", f"pwd > {tmp_path}/cwd; {end}")),
+        tmp_path / "shelf",
+    )
+    shelf.mkdir()
+    (shelf / "last").write_text("earlier\n")
+    (tmp_path / "kill.py").write_text(KILL_SLOT)
+    storage = "--default-storage-provider", "fs", "--default-storage-prefix", str(shelf)
+    unshared = "--shared-fs-usage", "none", "--job-deploy-sources", "--config", f"kill={tmp_path}/kill.py"
+    snakemake(folder, *LOCAL_FARM, *storage, *unshared, "--keep-going", returncode=1)
+    found = {path.name for path in shelf.iterdir()} - {"last.log"}
+    assert found == {"kept", "shown", "last"} | ({"needed", "outside"} if end == "false" else set())
+    assert (shelf / "last").read_text() == "earlier\n"
+    assert folder not in Path((tmp_path / "cwd").read_text().strip(), "x").parents
 
 
 class File(str):
@@ -102,8 +146,8 @@ def test_a_lost_node_vouches_only_for_whole_notes_and_whole_outputs(tmp_path):
     journal.note_finish(path, [done])
     text = journal.take(path)
     assert journal.progress(text, jobs, is_whole=True) == ([done], [waiting])
-    assert journal.progress(text, jobs, is_whole=False) == ([done], [])
-    assert journal.progress(text[:-3], jobs, is_whole=False) == ([], [])
-    assert journal.progress("", jobs, is_whole=True) == ([], [])
+    assert journal.progress(text, jobs, is_whole=False) == ([done], [waiting])
+    assert journal.progress(text[:-3], jobs, is_whole=False) == ([], [waiting])
+    assert journal.progress("", jobs, is_whole=True) == ([], jobs)
     os.truncate(tmp_path / "1", 2)
-    assert journal.progress(text, jobs, is_whole=False) == ([], [])
+    assert journal.progress(text, jobs, is_whole=False) == ([], [done, waiting])

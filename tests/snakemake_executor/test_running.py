@@ -3,7 +3,8 @@
 import os
 import re
 import signal
-from pathlib import Path
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -130,23 +131,33 @@ def test_bad_input_is_refused_before_any_job(tmp_path, arguments, message):
     assert not (folder / "a").exists()
 
 
-def test_an_unknown_snakemake_gets_the_plain_path(tmp_path):
-    rules = "import snakemake; snakemake.__version__ = '99.0'\nrule a:\n output: 'a'\n shell: 'echo 1 > a'"
+def test_a_job_that_never_started_keeps_its_old_output(tmp_path):
+    rules = "assert 'NODE' not in os.environ, 'no parse here'\nrule a:\n output: 'a'\n shell: 'echo new > a'"
     folder = make(tmp_path / "run", rules)
-    log = snakemake(folder, *LOCAL_FARM)
-    assert "not been tested with Snakemake 99.0" in log
-    assert ways(log) == {"a": "plain"} and (folder / "a").read_text() == "1\n"
+    (folder / "a").write_text("earlier")
+    assert "no parse here" in snakemake(folder, *LOCAL_FARM, "--hpcfarm-env", "NODE=1", "-F", returncode=1)
+    assert (folder / "a").read_text() == "earlier"
 
 
-def test_nodes_that_share_no_files_get_them_through_storage(tmp_path):
-    rules = "rule a:\n input: 'in'\n output: 'out'\n shell: '(cat {input}; pwd) > {output}'"
-    folder, shelf = make(tmp_path / "run", rules), tmp_path / "shelf"
-    shelf.mkdir()
-    (shelf / "in").write_text("given\n")
-    storage = "--default-storage-provider", "fs", "--default-storage-prefix", str(shelf)
-    snakemake(folder, *LOCAL_FARM, *storage, "--shared-fs-usage", "none", "--job-deploy-sources")
-    given, workdir = (shelf / "out").read_text().split()
-    assert given == "given" and not Path(workdir).exists()
+def test_the_api_keeps_its_solver(tmp_path):
+    folder = make(
+        tmp_path / "run",
+        RANKED.replace("range(100)", "[1]").replace('"mkdir held; ', '"').replace("; rmdir held", ""),
+    )
+    script = """if True:
+        from pathlib import Path
+        from snakemake.api import SnakemakeApi
+        from snakemake.settings.types import ResourceSettings, SchedulingSettings
+        from snakemake_executor_plugin_hpcfarm import ExecutorSettings
+        with SnakemakeApi() as api:
+            api.workflow(ResourceSettings(nodes=3), snakefile=Path("Snakefile")).dag().execute_workflow(
+                "hpcfarm",
+                executor_settings=ExecutorSettings(scheduler="local", cores=1),
+                scheduling_settings=SchedulingSettings(scheduler="ilp"),
+            )
+    """
+    assert "_Batching" in subprocess.check_output([sys.executable, "-c", script], cwd=folder, text=True)
+    assert (folder / "order").read_text().split() == ["high", "middle", "low"]
 
 
 def test_memory_and_walltime_are_named_and_a_larger_attempt_gets_a_larger_job(tmp_path):

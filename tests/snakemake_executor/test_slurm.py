@@ -46,17 +46,26 @@ def test_200_jobs_go_through_two_scheduler_jobs_and_leave_none(tmp_path):
 
 
 @slurm
-def test_a_large_rule_gets_a_job_of_its_size_and_ctrl_c_empties_the_queue(tmp_path):
+def test_rules_get_jobs_of_their_size_and_kind_and_ctrl_c_empties_the_queue(tmp_path):
     folder = make(
         tmp_path / "run",
         """
         rule all:
-            input: "large", expand("waits{n}", n=range(11))
+            input: "large", "gpu", "gres", expand("waits{n}", n=range(11))
         rule large:
             output: "large"
-            threads: 3
+            threads: 32
             resources: runtime="6h", mem_mb=700, slurm_extra="'--comment=large --nice=3'"
-            shell: "(echo threads={threads}; scontrol show job $SLURM_JOB_ID) >job; mv job large; sleep 200"
+            shell: "echo threads={threads} >> large.job; bash tell.sh large; sleep 200"
+        rule gpu:
+            output: "gpu"
+            resources: gpu=1, gpu_model="a100", qos="urgent", constraint="fast", cpus_per_gpu=2
+            shell: "bash tell.sh gpu; sleep 200"
+        rule gres:
+            output: "gres"
+            threads: 2
+            resources: gres="gpu:a100:1", slurm_partition="short", runtime=5, mem_mb_per_cpu=300
+            shell: "bash tell.sh gres; sleep 200"
         rule waits:
             output: "waits{n}"
             resources: slurm_extra="--begin=now+1hour"
@@ -64,19 +73,27 @@ def test_a_large_rule_gets_a_job_of_its_size_and_ctrl_c_empties_the_queue(tmp_pa
         """,
     )
     (folder / "waits0").write_text("earlier")
+    (folder / "tell.sh").write_text(
+        "(scontrol show job $SLURM_JOB_ID; echo seen=$CUDA_VISIBLE_DEVICES) >> $1.job; mv $1.job $1"
+    )
     run = start(folder, *SLURM_FARM, "--forceall", "--hpcfarm-run-dir", str(tmp_path / "runs"))
-    wait_until(lambda: (folder / "large").exists() and "BeginTime" in folder.with_suffix(".log").read_text())
-    job = dict(re.findall(r"(\S+?)=(\S+)", (folder / "large").read_text()))
+    told = [folder / name for name in ("large", "gpu", "gres")]
+    wait_until(lambda: all(map(Path.exists, told)) and "BeginTime" in folder.with_suffix(".log").read_text())
+    large, gpu, gres = (dict(re.findall(r"(\S+?)=(\S+)", path.read_text())) for path in told)
     # More than the farm's own default of ten, because --jobs allows it.
-    wait_until(lambda: folder.with_suffix(".log").read_text().count("Submitted job") == 12)
+    wait_until(lambda: folder.with_suffix(".log").read_text().count("Submitted job") == 14)
     ids = ever_submitted(tmp_path / "runs")
-    assert len(queued(ids)) == 12
+    assert len(queued(ids)) == 14
     os.killpg(run.pid, signal.SIGINT)
     finish(run, folder, returncode=1)
     assert not queued(ids)
     assert (folder / "waits0").read_text() == "earlier"
-    assert (job["threads"], job["CPUs/Task"], job["Comment"], job["Nice"]) == ("3", "3", "large", "3")
-    assert job["TimeLimit"] >= "06:00:00"
+    assert large.items() >= {"threads": "32", "CPUs/Task": "32", "Comment": "large", "Nice": "3"}.items()
+    assert "06:00:00" <= large["TimeLimit"] <= "08:00:00" and "gpu" not in large["TRES"]
+    assert gpu.items() >= {"QOS": "urgent", "Features": "fast", "CPUs/Task": "2"}.items()
+    assert gres.items() >= {"Partition": "short", "TimeLimit": "00:05:00"}.items()
+    assert all(job["TresPerNode"].endswith("gpu:a100:1") for job in (gpu, gres))
+    assert gpu["seen"].isdigit() and gres["seen"].isdigit() and gpu["seen"] != gres["seen"]
 
 
 @pytest.mark.parametrize("scheduler", ["", pytest.param("slurm", marks=slurm)])

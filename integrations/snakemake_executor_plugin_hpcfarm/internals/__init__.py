@@ -1,11 +1,13 @@
 """All that relies on Snakemake's private parts.
 
-`command_line`, `commands` and `scheduler` serve the main process, `spawned` the nodes, and `groups` both.
+`command_line` and `scheduler` serve the main process, `spawned` the nodes, and `commands` and `groups` both.
 If `problem` finds one, none is used: jobs then run by Snakemake's plain command, under its own scheduler.
+Only `spare` is used with any Snakemake, since one that has changed can do no worse than ignore it.
 """
 
 import functools
 from pkgutil import resolve_name
+from typing import Any
 
 _MAJOR_VERSION = "9"
 _SCHEDULER = "snakemake.scheduling.job_scheduler:JobScheduler"
@@ -15,6 +17,7 @@ _EXPECTED = {
     "snakemake.cli:args_to_api": "args parser execute_workflow",
     "snakemake.cli:parse_args": "get_argument_parser",
     "snakemake.dag:DAG.register_running": "_ready_jobs",
+    "snakemake.dag:DAG.store_storage_outputs": "remote_exec toposorted",
     "snakemake.dag:DAG.update_ready": "_running _group",
     "snakemake.jobs:GroupJob.__init__": "global_resources _attempt _jobid",
     "snakemake.deployment.conda:Conda.shellcmd": "env_address cmd bin_path",
@@ -23,7 +26,7 @@ _EXPECTED = {
     "snakemake.resources:Resource.evaluate": "raw _evaluator",
     "snakemake.shell:shell.__new__": "_get_process_prefix _process_suffix conda_block_conflicting_envvars",
     "snakemake.workflow:Workflow.__post_init__": "_snakemake_tmp_dir",
-    "snakemake.workflow:Workflow.execute": "executor_plugin dag_settings execution_settings",
+    "snakemake.workflow:Workflow.execute": "executor_plugin dag_settings _build_dag store_storage_outputs",
     f"{_SCHEDULER}.__init__": "job_rate_limiter _greedy_scheduler _scheduler _input_sizes exit_gracefully",
     f"{_SCHEDULER}._handle_error": "postprocess running _free_resources restart_times",
     f"{_SCHEDULER}.job_selector": "validate_job update_input_sizes",
@@ -47,3 +50,12 @@ def problem() -> str:
         if not {*code.co_names, *code.co_varnames, *code.co_cellvars}.issuperset(names.split()):
             return f"Snakemake {__version__} has changed {home}"
     return ""
+
+
+def spare(job: Any) -> None:
+    """Skip the clean-up after this job's failure: its outputs stay, and stay marked as incomplete."""
+
+    async def skip(*_: Any, **__: Any) -> None:
+        del job.postprocess
+
+    job.postprocess = skip

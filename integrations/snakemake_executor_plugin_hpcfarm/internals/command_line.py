@@ -23,7 +23,7 @@ class CommandLine:
     def __init__(self) -> None:
         cli = sys.modules.get("snakemake.cli")
         found = locals_of(cli.args_to_api) if cli else {}
-        self._parser = found.get("parser")
+        self._parser: Any = found.get("parser")
         self.values: dict[str, Any] = vars(found["args"]) if found else {}
 
     def left_alone(self, flag: str) -> bool:
@@ -32,6 +32,11 @@ class CommandLine:
             return False
         defaults = self._parser.get_source_to_settings_dict().get("defaults", {})
         return flag in defaults and defaults[flag][1] == _DEFAULTS[flag]
+
+    def tunes_the_scheduler(self) -> bool:
+        """Whether one of the `--scheduler-*` options has been changed."""
+        names = [name for name in self.values if name.startswith("scheduler_")]
+        return any(self.values[name] != self._parser.get_default(name) for name in names)
 
     def tables(self) -> dict[str, Any]:
         """Our settings that profiles give as mappings, which Snakemake drops without a word."""

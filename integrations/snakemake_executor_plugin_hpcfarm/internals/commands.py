@@ -23,7 +23,7 @@ class Commands:
     """Its `doubt`s are phrased to follow "it", the rule."""
 
     def __init__(self, workflow: Any) -> None:
-        self._workflow = workflow
+        self._workflow, self._cwd = workflow, os.getcwd()
         self._methods = workflow.deployment_settings.deployment_method
         self._rule_doubts: dict[str, str] = {}
 
@@ -55,13 +55,14 @@ class Commands:
             return None
         to_remove = {str.__str__(file): bool(file.is_directory) for file in (*job.output, *job.log)}
         tmpdir = _tmpdir(job.rule) or ""
-        return Shell(command, executable or "/bin/sh", job.threads, tmpdir, self.conda(job), to_remove)
+        executable = executable or "/bin/sh"
+        return Shell(command, executable, self._cwd, job.threads, tmpdir, self.conda(job), to_remove)
 
     def conda(self, job: Any) -> CondaEnv | None:
         if DeploymentMethod.CONDA not in self._methods or not job.conda_env or job.container_img:
             return None
         hidden = _HIDDEN_BY_CONDA if shell.conda_block_conflicting_envvars else ()
-        return CondaEnv(str(self._workflow.conda_base_path), str(job.conda_env.address), hidden)
+        return CondaEnv(str(self._workflow.conda_base_path), str(job.conda_env.address), self._cwd, hidden)
 
     def _rule_doubt(self, rule: Any) -> str:
         if not rule.is_shell:

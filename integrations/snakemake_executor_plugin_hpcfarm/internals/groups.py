@@ -19,35 +19,45 @@ from snakemake_executor_plugin_hpcfarm.plans import members
 
 def keep_journal(path: str) -> None:
     """On the node. A job reaches `DAG.finish` only once its outputs have passed every check."""
-    run, finish = JobScheduler.run, DAG.finish
+    run, finish, store = JobScheduler.run, DAG.finish, DAG.store_storage_outputs
+    stored: set[Any] = set()
 
     def noting_run(scheduler: Any, jobs: list[Any], **options: Any) -> None:
         journal.note_start(path, [member for job in jobs for member in members(job)])
         run(scheduler, jobs, **options)
 
     async def noting_finish(dag: Any, job: Any, **options: Any) -> Any:
+        # Snakemake stores outputs only at the very end, which a job that is killed never reaches.
+        for file in (file for member in members(job) for file in member.output if file.is_storage):
+            if file not in dag.workflow.storage_settings.unneeded_temp_files and await file.exists_local():
+                await file.store_in_storage()
+                stored.add(file)
         journal.note_finish(path, members(job))
         return await finish(dag, job, **options)
 
-    JobScheduler.run, DAG.finish = noting_run, noting_finish
+    async def store_the_rest(dag: Any) -> None:
+        # After a failure, that includes the temporary files which unfinished members will need.
+        settings = dag.workflow.storage_settings
+        unneeded = () if dag.workflow.scheduler.failed else settings.unneeded_temp_files
+        settings.unneeded_temp_files = {*stored, *unneeded}
+        await store(dag)
+
+    JobScheduler.run, DAG.finish, DAG.store_storage_outputs = noting_run, noting_finish, store_the_rest
 
 
-def split(scheduler: Any, group: Any, progress: journal.Progress) -> tuple[Any, Any]:
-    """Replace a running group by its finished members, if any, and the rest, which alone may be retried."""
+def split(scheduler: Any, group: Any, finished: list[Any]) -> tuple[Any, Any]:
+    """Replace a running group by its finished members and the rest, which alone may be retried."""
     dag = group.dag
     with scheduler._lock:
-        done = _part(_Finished, group, progress.finished) if progress.finished else None
-        rest = _part(_Rest, group, group.jobs - set(progress.finished))
-        rest.untouched = progress.untouched
-        parts = [done, rest] if done else [rest]
+        parts = _part(_Finished, group, finished), _part(_Rest, group, group.jobs - set(finished))
         for running in (scheduler.running, dag._running):
             running.discard(group)
             running.update(parts)
-        dag._running.update(rest)  # or they would start again when a checkpoint has them grouped anew
+        dag._running.update(parts[1])  # or they would start again when a checkpoint has them grouped anew
         dag._group.update({member: part for part in parts for member in part})
         scheduler._free_resources(group)
         scheduler.update_available_resources(parts)
-    return done, rest
+    return parts
 
 
 def _part(kind: Any, group: Any, jobs: Collection[Any]) -> Any:
@@ -63,16 +73,8 @@ class _Finished(GroupJob):  # type: ignore[misc]
 
 
 class _Rest(GroupJob):  # type: ignore[misc]
-    untouched: Collection[Any] = ()
-
     async def postprocess(self, **options: Any) -> None:
-        """The first call cleans up after the failure, and spares the members that never started.
-
-        Their old outputs stay marked as incomplete, or the next run could take them for up to date.
-        """
-        jobs, self.untouched = self.jobs - set(self.untouched), ()
-        if jobs:
-            await _part(GroupJob, self, jobs).postprocess(**options)
+        await super().postprocess(**options)
         if not options.get("error"):
             self.dag._running.difference_update(self)
 

@@ -26,8 +26,9 @@ def lift(workflow: Any, command_line: CommandLine) -> None:
     chosen = workflow.scheduling_settings
     if command_line.left_alone("--max-jobs-per-timespan") and not chosen.max_jobs_per_second:
         scheduler.job_rate_limiter = None
-    is_default = command_line.left_alone("--scheduler") if command_line.values else chosen.scheduler == "ilp"
-    if (is_default or chosen.scheduler == "greedy") and not chosen.subsample:
+    # The API does not tell a chosen "ilp" from its default, so there it counts as chosen.
+    is_greedy = command_line.left_alone("--scheduler") or chosen.scheduler == "greedy"
+    if is_greedy and not chosen.subsample and not command_line.tunes_the_scheduler():
         workflow.dag._ready_jobs = ReadyJobs(workflow.dag._ready_jobs)
         scheduler.__class__ = _Incremental
     else:

@@ -10,29 +10,41 @@ import shutil
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from snakemake_executor_plugin_hpcfarm.internals import problem
-from snakemake_executor_plugin_hpcfarm.tasks import Fork
+from snakemake_executor_plugin_hpcfarm.tasks import CondaEnv, Fork, Shell
 
 BASH = shutil.which("bash") or "sh"
 
 # What Snakemake would otherwise import anew in every job.
 _LATE_IMPORTS = ("graphlib", "snakemake.executors.local", "snakemake.executors.touch", "snakemake.spawn_jobs")
 
-Execute = Callable[[Fork, dict[str, str]], bool]
+SAME, DIFFERENT = 100, 101
+"""The exit statuses of a comparison. Its output ends with a zero byte, and a line on what differs."""
 
 
-def load(fork: Fork) -> None:
+class Job(NamedTuple):
+    fork: Fork
+    """If it has a `shell`, that is compared with this parse's, and nothing is run."""
+    activations: dict[str, str]
+    """The shell code that activates each conda environment."""
+    journal: str
+
+
+Execute = Callable[[Job], bool]
+
+
+def load(environments: list[CondaEnv]) -> None:
     """In the slot: do once what does not depend on the Snakefile."""
     _argument_parser()
-    if fork.conda:
+    if environments:
         from snakemake.deployment.conda import Conda
         from snakemake.exceptions import WorkflowError
 
         # It runs `conda info` and keeps the answer. If conda is not on this PATH, each job asks for itself.
         with suppress(WorkflowError):
-            Conda(prefix_path=fork.conda[0].base)
+            Conda(prefix_path=environments[0].base)
 
 
 @functools.cache
@@ -59,21 +71,28 @@ def parse_then(arguments: Any, serve: Callable[[Execute], bool]) -> bool:
     from snakemake.cli import args_to_api
     from snakemake.workflow import Workflow
 
-    execute, results = Workflow.execute, []
+    execute, results, before = Workflow.execute, [], _variables()
 
     def pause(workflow: Any, **plugins: Any) -> None:
         Workflow.execute = execute
-        results.append(serve(functools.partial(_execute, workflow, plugins)))
+        changed = {name for name, _ in before ^ _variables()}
+        results.append(serve(functools.partial(_execute, workflow, plugins, changed)))
 
     Workflow.execute, Workflow._rundir = pause, os.getcwd()
     return bool(args_to_api(arguments, _argument_parser())) and all(results)
 
 
-def _execute(workflow: Any, plugins: dict[str, Any], fork: Fork, activations: dict[str, str]) -> bool:
+def _variables() -> set[tuple[str, tuple[str, ...]]]:
+    """Without the repeats in a PATH that both the main process and this parse have added to."""
+    return {(name, tuple(dict.fromkeys(value.split(":")))) for name, value in os.environ.items()}
+
+
+def _execute(workflow: Any, plugins: dict[str, Any], changed_variables: set[str], job: Job) -> bool:
     """Set what `get_job_args` puts on the command line, and go on where `parse_then` paused."""
     from snakemake.exceptions import print_exception
     from snakemake_interface_executor_plugins.utils import TargetSpec
 
+    fork = job.fork
     workflow.dag_settings.target_jobs = [TargetSpec(*target) for target in fork.targets]
     workflow.dag_settings.allowed_rules = {rule for rule, _ in fork.targets}
     workflow.execution_settings.attempt = fork.attempt
@@ -84,17 +103,38 @@ def _execute(workflow: Any, plugins: dict[str, Any], fork: Fork, activations: di
     workflow._snakemake_tmp_dir.cleanup()  # unused on a shared file system, and nobody would remove it
     if not workflow.output_settings.verbose:
         _quieten()
-    if fork.journal:
+    if fork.shell:
+        _compare_instead(workflow, fork.shell, changed_variables)
+    if job.journal:
         from snakemake_executor_plugin_hpcfarm.internals.groups import keep_journal
 
-        keep_journal(fork.journal)
-    if activations:
-        _use_activations(activations)
+        keep_journal(job.journal)
+    if job.activations:
+        _use_activations(job.activations)
     try:
         return workflow.execute(**plugins) is not False
     except Exception as error:
         print_exception(error, workflow.linemaps)
         return False
+
+
+def _compare_instead(workflow: Any, expected: Shell, changed_variables: set[str]) -> None:
+    """Have `execute` exit as soon as it knows the job, before it touches any of its files."""
+    from snakemake_executor_plugin_hpcfarm.internals.commands import Commands
+
+    build_dag = workflow._build_dag
+
+    def compare() -> None:
+        build_dag()
+        (job,), commands, reason = workflow.dag.targetjobs, Commands(workflow), ""
+        if changed_variables:
+            reason = f"the Snakefile gives ${min(changed_variables)} another value on the node"
+        elif commands.doubt(job) or commands.render(job) != expected:
+            reason = "the Snakefile gives it another command on the node"
+        print(f"\0{reason}", file=sys.__stderr__, flush=True)
+        sys.exit(DIFFERENT if reason else SAME)
+
+    workflow._build_dag = compare
 
 
 def _quieten() -> None:

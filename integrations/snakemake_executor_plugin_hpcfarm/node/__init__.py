@@ -1,4 +1,4 @@
-"""What runs in a slot. Snakemake itself is imported only for jobs that fork."""
+"""What runs in a slot."""
 
 import os
 import shutil
@@ -8,11 +8,12 @@ import tempfile
 import time
 from contextlib import nullcontext, suppress
 
-from farmcore import ShellResult, run_shell
+from farmcore import run_shell
 from snakemake_executor_plugin_hpcfarm import journal
 from snakemake_executor_plugin_hpcfarm.files import POLL_S, unseen
+from snakemake_executor_plugin_hpcfarm.node import warm
 from snakemake_executor_plugin_hpcfarm.node.conda import activation
-from snakemake_executor_plugin_hpcfarm.tasks import THREAD_VARIABLES, Fork, Outcome, Plain, Shell, Task
+from snakemake_executor_plugin_hpcfarm.tasks import THREAD_VARIABLES, Outcome, Plain, Shell, Task
 from snakemake_executor_plugin_hpcfarm.variables import environment
 
 _OUTPUT_CHARS = 4000
@@ -26,16 +27,18 @@ def run(task: Task) -> Outcome:
             f"{host} cannot see {', '.join(missing[:10])} after {task.latency_s:g} s. If the file system is "
             "slow, raise --latency-wait. If it is not shared, say so with --shared-fs-usage."
         )
-    if isinstance(task.way, Fork):
-        from snakemake_executor_plugin_hpcfarm.node.warm import run_forked
-
-        returncode, output, doubt = run_forked(task, task.way)
+    way, is_direct, remark = task.way, False, ""
+    notes = task.journal and os.path.join(tempfile.gettempdir(), task.journal)
+    if isinstance(way, Plain):
+        returncode, output = _run_plain(task, way, notes)
+    elif way.shell and not (remark := warm.objection(task, way)):
+        (returncode, output), is_direct = _run_command(task, way.shell), True
     else:
-        result = _run_command(task, task.way) if isinstance(task.way, Shell) else _run_plain(task, task.way)
-        returncode, output, doubt = result.returncode, result.output, ""
+        returncode, output = warm.run(task, way, notes)
+        remark = remark or warm.doubt()
     made = [path for path in task.products if os.path.exists(path)]
-    notes = journal.take(task.journal) if task.journal else ""
-    return Outcome(returncode, host, output[-_OUTPUT_CHARS:] if returncode else "", made, doubt, notes)
+    output = output[-_OUTPUT_CHARS:] if returncode else ""
+    return Outcome(returncode, host, output, made, is_direct, remark, notes and journal.take(notes))
 
 
 def _wait_for(paths: list[str], latency_s: float) -> list[str]:
@@ -45,26 +48,27 @@ def _wait_for(paths: list[str], latency_s: float) -> list[str]:
     return paths
 
 
-def _run_command(task: Task, shell: Shell) -> ShellResult:
+def _run_command(task: Task, shell: Shell) -> tuple[int, str]:
     """Do what Snakemake's `shell` does."""
     tmpdir = tempfile.gettempdir()
     if shell.tmpdir:
         tmpdir = string.Template(shell.tmpdir).safe_substitute(environment(task.env))
-        os.makedirs(os.path.join(task.cwd or "", tmpdir), exist_ok=True)
+        os.makedirs(os.path.join(shell.cwd, tmpdir), exist_ok=True)
     _prepare(task, shell)
     env = task.env | dict.fromkeys(THREAD_VARIABLES, str(shell.threads))
     env |= dict.fromkeys(("TMPDIR", "TMP", "TEMPDIR", "TEMP"), tmpdir)
     command = shell.command
     if shell.conda:
         env |= dict.fromkeys(shell.conda.hidden)
-        command = f"{activation(shell.conda, shell.executable, task)}; {command}"
-    return run_shell(command, executable=shell.executable, env=env, cwd=task.cwd)
+        command = f"{activation(shell.conda, shell.executable, task.env)}; {command}"
+    result = run_shell(command, executable=shell.executable, env=env, cwd=shell.cwd)
+    return result.returncode, result.output
 
 
 def _prepare(task: Task, shell: Shell) -> None:
     """Remove what an earlier run has left, as `Job.prepare` does, and make the products' folders."""
     for name, is_directory in shell.to_remove.items():
-        path = os.path.join(task.cwd or "", name)
+        path = os.path.join(shell.cwd, name)
         if os.path.islink(path) or not os.path.isdir(path):
             with suppress(FileNotFoundError):
                 if path != os.devnull:
@@ -78,6 +82,7 @@ def _prepare(task: Task, shell: Shell) -> None:
         os.makedirs(folder, exist_ok=True)
 
 
-def _run_plain(task: Task, plain: Plain) -> ShellResult:
+def _run_plain(task: Task, plain: Plain, notes: str) -> tuple[int, str]:
     with nullcontext(task.cwd) if task.cwd else tempfile.TemporaryDirectory(prefix="hpcfarm-") as cwd:
-        return run_shell(["/bin/sh", "-c", plain.command, sys.executable], env=task.env, cwd=cwd)
+        result = run_shell(["/bin/sh", "-c", plain.command, sys.executable, notes], env=task.env, cwd=cwd)
+    return result.returncode, result.output

@@ -10,23 +10,20 @@ import os
 import shlex
 import subprocess
 
-from snakemake_executor_plugin_hpcfarm.tasks import CondaEnv, Task
-from snakemake_executor_plugin_hpcfarm.variables import environment
+from snakemake_executor_plugin_hpcfarm.tasks import CondaEnv
+from snakemake_executor_plugin_hpcfarm.variables import Variables, environment
 
 # What conda's answer depends on.
 _STATE = '"$PATH:${CONDA_PREFIX-}:${CONDA_SHLVL-}"'
 
 
-def activation(conda: CondaEnv, executable: str, task: Task) -> str:
+def activation(conda: CondaEnv, executable: str, changes: Variables) -> str:
     """Shell code that has the effect of Snakemake's `source BASE/bin/activate ADDRESS`."""
-    changes = task.env | dict.fromkeys(conda.hidden)
-    return _activation(conda, executable, task.cwd, frozenset(changes.items()))
+    return _activation(conda, executable, frozenset((changes | dict.fromkeys(conda.hidden)).items()))
 
 
 @functools.lru_cache(maxsize=256)
-def _activation(
-    conda: CondaEnv, executable: str, cwd: str | None, changes: frozenset[tuple[str, str | None]]
-) -> str:
+def _activation(conda: CondaEnv, executable: str, changes: frozenset[tuple[str, str | None]]) -> str:
     address = shlex.quote(conda.address)
     slow = f"source {shlex.quote(f'{conda.base}/bin/activate')} {address}"
     functions = f". {shlex.quote(f'{conda.base}/etc/profile.d/conda.sh')}"
@@ -34,7 +31,7 @@ def _activation(
         rf"printf '\0%s\0' {_STATE}; {functions} && PS1=${{PS1:-}} __conda_exe shell.posix activate {address}"
     )
     env = environment(dict(changes))
-    answer = subprocess.run([executable, "-c", ask], env=env, cwd=cwd, capture_output=True, check=False)
+    answer = subprocess.run([executable, "-c", ask], env=env, cwd=conda.cwd, capture_output=True, check=False)
     if answer.returncode or os.path.basename(executable) != "bash" or not _is_stock(conda.base):
         return slow
     _, state, lines = os.fsdecode(answer.stdout).rsplit("\0", 2)

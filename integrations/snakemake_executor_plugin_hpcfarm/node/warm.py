@@ -4,6 +4,9 @@
 
 The parser is replaced when what it read has changed. Where a parse cannot be shared at all (see `watch`),
 the parser runs its one job itself, which still saves starting Python and importing Snakemake.
+
+A shell command that the main process has rendered may hold values that the Snakefile computed from that
+host. So before a slot runs the first one of a rule, a child renders it too, and compares.
 """
 
 import atexit
@@ -28,22 +31,46 @@ from snakemake_executor_plugin_hpcfarm.node.watch import Seen, Watch, is_current
 from snakemake_executor_plugin_hpcfarm.tasks import Fork, Task
 
 _TAIL_CHARS = 1 << 16
-_Job = tuple[Fork, dict[str, str]]
-"""With the shell code that activates each of its conda environments."""
 
 _parser: "_Parser | None" = None
+_objections: dict[object, str] = {}
 
 
-def run_forked(task: Task, fork: Fork) -> tuple[int, str, str]:
-    """The job's exit status, the end of its output, and why its parse could not be kept, if so."""
+def run(task: Task, fork: Fork, journal: str) -> tuple[int, str]:
+    """The job's exit status and the end of its output."""
+    spawned.load(fork.conda)
+    activations = {conda.address: activation(conda, spawned.BASH, task.env) for conda in fork.conda}
+    job = spawned.Job(fork._replace(shell=None), activations, journal)
+    return _parser_for(task, fork).run(job, sys.stderr.write)
+
+
+def objection(task: Task, fork: Fork) -> str:
+    """Why `fork.shell` may not stand for the job on this node; empty if it may."""
+    rule = fork.targets[0][0]
+    key = rule, fork.argv, frozenset(task.env.items())
+    if key not in _objections:
+        spawned.load([])
+        returncode, output = _parser_for(task, fork).run(spawned.Job(fork, {}, ""), len)
+        if returncode not in (spawned.SAME, spawned.DIFFERENT):
+            return f"{rule} runs in a fork of a warm Snakemake, because its command could not be confirmed"
+        reason = output.rpartition("\0")[2].partition("\n")[0]
+        _objections[key] = reason and f"{rule} runs in a fork of a warm Snakemake, because {reason}"
+    return _objections[key]
+
+
+def doubt() -> str:
+    """Why the last job's parse could not be kept, if so."""
+    seen = _parser and _parser.seen
+    return f"each fork parses the Snakefile anew, because it {seen}" if isinstance(seen, str) and seen else ""
+
+
+def _parser_for(task: Task, fork: Fork) -> "_Parser":
     global _parser
-    spawned.load(fork)
-    job = fork, {conda.address: activation(conda, spawned.BASH, task) for conda in fork.conda}
     if _parser and not _parser.suits(task, fork):
         _parser.close()
         _parser = None
     _parser = _parser or _Parser(task, fork)
-    return *_parser.run(job), _parser.seen if isinstance(_parser.seen, str) else ""
+    return _parser
 
 
 class _Parser:
@@ -69,7 +96,7 @@ class _Parser:
             return False
         return self._poll() is None and is_current(self.seen)
 
-    def run(self, job: _Job) -> tuple[int, str]:
+    def run(self, job: spawned.Job, echo: Callable[[str], object]) -> tuple[int, str]:
         decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         sources: list[Any] = [self._link, self._output]
         tail, returncode = "", None
@@ -81,7 +108,7 @@ class _Parser:
                 returncode = self._receive()
             with suppress(BlockingIOError):
                 if data := os.read(self._output, 1 << 20):
-                    sys.stderr.write(text := decode(data))
+                    echo(text := decode(data))
                     tail = (tail + text)[-_TAIL_CHARS:]
                 else:
                     sources = [self._link]
@@ -117,11 +144,11 @@ def _parse_and_serve(task: Task, fork: Fork, link: Connection, output: int) -> b
     def serve(execute: spawned.Execute) -> bool:
         link.send(seen := watch.stop())
         if isinstance(seen, str):
-            return execute(*link.recv())
+            return execute(link.recv())
         gc.freeze()
         with suppress(EOFError):
             while job := link.recv():
-                link.send(_run_child(lambda: execute(*job), link))
+                link.send(_run_child(lambda: execute(job), link))
         return True
 
     arguments = spawned.parse_arguments(fork.argv)

@@ -2,9 +2,11 @@
 
 Snakemake's own command runs the Snakefile's top-level code anew for each job. A fork gives the same result
 only while the files which that code looked at are unchanged, and only if the code left nothing behind that
-forks would share or lose: threads, open files, random state, the time, or what another program said.
+forks would share or lose: threads, open files, random state, the time, or what another program said. What compiled
+code reads cannot be seen from here, so a use of such a library counts as well.
 """
 
+import functools
 import os
 import re
 import site
@@ -12,12 +14,14 @@ import stat
 import sys
 import sysconfig
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from types import CodeType
 from typing import Any
 
 import psutil
+
+from snakemake_executor_plugin_hpcfarm.node.names import compiled_packages, used_names
 
 Seen = dict[tuple[str, bool], object]
 """(path, whether it was listed) -> what was there."""
@@ -26,6 +30,10 @@ _VOLATILE_NAMES = {
     *("random", "seed", "default_rng", "urandom", "secrets", "uuid", "tempfile"),
     *("time", "now", "utcnow", "today", "getpid", "atexit"),
 }
+_BLIND_NAMES = {"ctypes", "dbm", "shelve", "HDFStore", "read_hdf", "read_parquet", "read_feather", "read_orc"}
+"""Ways to compiled readers from Python's own library and from pandas."""
+_SEEN_THROUGH = {"snakemake", "numpy", "pandas", "yaml", "ruamel", "jinja2", "jsonschema"}
+"""Libraries that open files through Python."""
 _OUTSIDE = {"subprocess.Popen", "os.system", "os.posix_spawn", "os.fork", "socket.connect", "sqlite3.connect"}
 _INSTALLED = tuple(
     f"{path}/" for path in (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
@@ -33,6 +41,8 @@ _INSTALLED = tuple(
 _NOT_DATA = (*_INSTALLED, "/proc/", "/sys/", "/dev/null")
 _CACHES = re.compile("/snakemake/source-cache|/__pycache__")
 _stat = os.stat
+_PROBES = {name: getattr(os, name) for name in ("stat", "lstat", "access", "readlink")}
+"""These raise no audit event."""
 
 
 def is_current(seen: Seen) -> bool:
@@ -57,22 +67,38 @@ class Watch:
         self._doubt = ""
         self._active = True
         self._n_files = psutil.Process().num_fds()
-        # Asking whether a file exists raises no audit event.
-        os.stat = self._watched_stat
+        self._codes: list[CodeType] = []
+        self._compiled = compiled_packages()
+        self._has_loaded_c = False
+        vars(os).update({name: functools.partial(self._probe, probe) for name, probe in _PROBES.items()})
         sys.addaudithook(self._on_event)
 
     def stop(self) -> Seen | str:
         """What must stay as it is, or why this parse is good for one job only."""
-        self._active, os.stat = False, _stat
+        self._active = False
+        vars(os).update(_PROBES)
         if _has_threads():
             return "starts a thread"
         if psutil.Process().num_fds() > self._n_files:
             return "leaves a file or connection open"
-        return self._doubt or self._seen
+        return self._doubt or self._doubt_of_names() or self._seen
 
-    def _watched_stat(self, path: Any, **options: Any) -> os.stat_result:
+    def _doubt_of_names(self) -> str:
+        names, packages = used_names(self._codes)
+        if volatile := names & _VOLATILE_NAMES:
+            return f"uses `{min(volatile)}`"
+        compiled = compiled_packages()
+        libraries = packages - _SEEN_THROUGH - sys.stdlib_module_names
+        libraries |= names & {"import_module", "__import__"}
+        # A library in plain Python may be the face of any compiled one that has come in meanwhile.
+        has_new = self._has_loaded_c or compiled - self._compiled - _SEEN_THROUGH
+        if blind := names & _BLIND_NAMES or libraries & compiled or (has_new and libraries):
+            return f"uses `{min(blind)}`, through which compiled code may read files"
+        return ""
+
+    def _probe(self, probe: Callable[..., Any], path: Any, *arguments: Any, **options: Any) -> Any:
         self._note(path, listed=False)
-        return _stat(path, **options)
+        return probe(path, *arguments, **options)
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if not self._active:
@@ -84,8 +110,9 @@ class Watch:
         elif event == "exec" and isinstance(code := arguments[0], CodeType):
             if not code.co_filename.startswith((*_INSTALLED, "<")):
                 self._note(code.co_filename, listed=False)
-                if names := _VOLATILE_NAMES.intersection(_top_level_names(code)):
-                    self._doubt = f"uses `{min(names)}`"
+                self._codes.append(code)
+        elif event == "ctypes.dlopen" and arguments[0]:
+            self._has_loaded_c = True
         elif event in _OUTSIDE and not _is_library_import():
             self._doubt = f"calls {event}"
 
@@ -97,15 +124,6 @@ class Watch:
             self._active = False
             self._seen[key] = _look(*key)
             self._active = True
-
-
-def _top_level_names(code: CodeType) -> Iterator[str]:
-    """Every name in the code, but for the rules' bodies, which parsing does not run."""
-    for name in code.co_names:
-        yield from name.split(".")
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType) and not inner.co_name.startswith("__rule_"):
-            yield from _top_level_names(inner)
 
 
 def _is_library_import() -> bool:
