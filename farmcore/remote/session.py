@@ -1,5 +1,6 @@
 """A `Link` over one pair of pipes after another. Both ends of `via` run this."""
 
+import fcntl
 import os
 import selectors
 import socket
@@ -37,7 +38,11 @@ class Session:
         self._selector.register(self._bell, selectors.EVENT_READ)
         self._pipes: tuple[int, int] | None = None
         self._unwritten: deque[Buffer] = deque()
+        self._scratch = memoryview(bytearray(1 << 16))
         self._unread = bytearray()
+        self._record: tuple[Buffer, Buffer] = b"", b""
+        self._missing = memoryview(b"")
+        """The rest of `_record`, a piece of a large payload, which is read straight into its place."""
         self._tail = b""
         self._pinged_at = 0.0
         self._heard_at = time.time()
@@ -70,6 +75,8 @@ class Session:
         self._pipes = reading, writing
         for pipe in self._pipes:
             os.set_blocking(pipe, False)
+            with suppress(AttributeError, OSError):  # only Linux can widen a pipe, which saves most wake-ups
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, PIECE)
         self._selector.register(reading, selectors.EVENT_READ)
         self._heard_at = time.time()
         self._link.rewind()
@@ -81,6 +88,7 @@ class Session:
         self._pipes, self._tail = None, b""
         self._unwritten.clear()
         self._unread.clear()
+        self._missing = memoryview(b"")
 
     def step(self, timeout_s: float) -> list[tuple[Message, Buffer]]:
         """Write what can be written, wait, and return what arrived. Raises `EOFError` or `Farewell`."""
@@ -119,21 +127,29 @@ class Session:
             self._selector.unregister(pipe)
 
     def _read(self, pipe: int) -> list[tuple[Message, Buffer]]:
+        room = self._missing or self._scratch
         try:
-            data = os.read(pipe, 1 << 17)
+            n_bytes = os.readv(pipe, [room])
         except BlockingIOError:
             return []
         except OSError as error:
             raise EOFError from error
-        if not data:
+        if not n_bytes:
             raise EOFError
         self._heard_at = time.time()
+        data = room[:n_bytes]
         if self._farewell:
             self._tail = (self._tail + data[-len(self._farewell) :])[-len(self._farewell) :]
             if self._tail == self._farewell:
                 raise Farewell
-        self._unread += data
-        return self._parse()
+        if not self._missing:
+            self._unread += data
+            return self._parse()
+        self._missing = room[n_bytes:]
+        if self._missing:
+            return []
+        record, self._record, self._missing = self._record, (b"", b""), memoryview(b"")  # lets the payload go
+        return self._link.receive(*record, in_place=True)
 
     def _parse(self) -> list[tuple[Message, Buffer]]:
         unread, messages = self._unread, []
@@ -141,9 +157,14 @@ class Session:
             (size,) = _SIZE.unpack_from(unread)
             if size > PIECE:
                 raise ValueError("something else than hpcfarm wrote into the SSH connection")
-            if len(unread) < _BODY_AT + size:
+            header, n_here = unread[_SIZE.size : _BODY_AT], len(unread) - _BODY_AT
+            if n_here < size:
+                if body := self._link.space(header, size):
+                    body[:n_here] = unread[_BODY_AT:]
+                    self._record, self._missing = (header, body), body[n_here:]
+                    unread.clear()
                 break
-            messages += self._link.receive(unread[_SIZE.size : _BODY_AT], unread[_BODY_AT : _BODY_AT + size])
+            messages += self._link.receive(header, unread[_BODY_AT : _BODY_AT + size])
             del unread[: _BODY_AT + size]
         return messages
 

@@ -268,13 +268,13 @@ def test_the_front_end_needs_nothing_that_only_linux_has(settings, tmp_path, mon
     (deep := tmp_path / ("T" * 120)).mkdir()
     monkeypatch.setenv("TMPDIR", str(deep))
     program = f"""
-        import mmap, os, re, select, signal, socket, sys, time
+        import fcntl, mmap, os, re, select, signal, socket, sys, time
 
         LINUX = re.compile(
             r"memfd|MFD_|sched_[gs]etaff|pidfd|epoll|EPOLL|eventfd|pipe2|splice|fdatasync|posix_fa|O_TMPFILE"
-            r"|MADV_HUGE|MAP_POPULATE|SO_PEERCRED|TCP_KEEPIDLE|CLOCK_BOOTTIME|sigtimedwait|SIGRT|[gs]etxattr"
+            r"|F_SETPIPE|MADV_HUGE|MAP_POPULATE|SO_PEERCRED|TCP_KEEPIDLE|CLOCK_BOOTTIME|sigtimedwait|SIGRT|[gs]etxattr"
         )
-        for module in (mmap, os, select, signal, socket, time):
+        for module in (fcntl, mmap, os, select, signal, socket, time):
             for name in filter(LINUX.match, dir(module)):
                 delattr(module, name)
         sys.modules.pop("selectors")
