@@ -195,6 +195,9 @@ class Settings:
         vars(settings).update(_given=self._given, _profiles=self._profiles, _job_limit=self._job_limit)
         return settings
 
+    def profile_names(self) -> list[str]:
+        return list(self._profiles)
+
     def allowed_jobs(self, wanted: int) -> int:
         """`wanted`, within the site's limit, which also binds a scheduler's default number of jobs."""
         return min(wanted, self._job_limit or wanted)

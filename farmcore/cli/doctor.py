@@ -66,6 +66,10 @@ def _examine(flags: dict[str, Any], modules: Sequence[str], wait_s: float) -> It
         settings = Settings.load(**flags)
         profile = f"profile {settings.profile}; " if settings.profile else ""
         yield Finding("ok", step, profile + (", ".join(map(str, config_files())) or "no hpcfarm.toml"))
+        if not settings.profile and (unused := ", ".join(settings.profile_names())):
+            yield Finding(
+                "warn", step, f"no profile is in use; there are: {unused}", "Name one with --profile."
+            )
         step = "login" if settings.via else "scheduler"
         login = ask(check_login_node, settings)
         if settings.via:

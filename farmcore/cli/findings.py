@@ -9,9 +9,10 @@ from typing import Literal
 
 from farmcore.cli.on_node import Machine, describe_machine
 from farmcore.resources import Shape
-from farmcore.runs.folder import runs_root
-from farmcore.schedulers import resolve_name
+from farmcore.runs.folder import RunFolder, runs_root
+from farmcore.schedulers import create_scheduler, resolve_name
 from farmcore.schedulers.commands import run_command
+from farmcore.schedulers.detect import check_installed
 from farmcore.settings import Settings
 from farmcore.units import format_size, format_time
 
@@ -40,6 +41,9 @@ class Login:
 def check_login_node(settings: Settings) -> Login:
     """Runs on the host that submits."""
     scheduler = resolve_name(settings)
+    if scheduler != "serial":
+        create_scheduler(settings, RunFolder(runs_root(settings.run_dir) / "RUN"))
+        check_installed(scheduler)
     findings = [Finding("ok", "scheduler", f"{scheduler}, on {os.uname()[1]}"), _check_run_folder(settings)]
     memory_bytes = describe_machine().usable_memory_bytes
     doubts = list(_check_limits(settings, memory_bytes))

@@ -69,9 +69,15 @@ def test_a_missing_package_and_the_login_nodes_limits(hpcfarm, tmp_path):
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 
     (tmp_path / "mine.py").write_text("import not_installed")
+    (tmp_path / "hpcfarm.toml").write_text("[profiles.forgotten]")
     flags = ["--scheduler", "local", "--cores", 1, "--max-jobs", 500, "--import", "mine"]
     done = hpcfarm("doctor", *flags, preexec_fn=limit, status=1)
-    for evidence in ("256 open files", "after 10 min of CPU time", "No module named 'not_installed'"):
+    for evidence in (
+        "there are: forgotten",
+        "256 open files",
+        "after 10 min of CPU time",
+        "No module named 'not_installed'",
+    ):
         assert evidence in done.stdout
     assert verdicts(done)["import mine"] == "FAIL"
 

@@ -9,6 +9,7 @@ from click.testing import CliRunner
 
 from farmcore import Settings
 from farmcore.cli import init
+from farmcore.cli.findings import check_login_node
 from farmcore.schedulers import names, resolve_name
 from tests.schedulers.sites import QUEUEING, on
 
@@ -37,6 +38,11 @@ def test_auto_tells_the_kinds_of_qsub_apart(site, monkeypatch):
     with monkeypatch.context() as patch:
         only(site, patch)
         assert resolve_name(Settings()) == site.name
+        assert check_login_node(Settings(scheduler=site.name)).scheduler == site.name
+        with pytest.raises(ValueError, match=f"qsub belongs to {site.name}"):
+            check_login_node(Settings(scheduler="pbs" if site.name == "sge" else "sge"))
+        with pytest.raises(ValueError, match="needs bsub, which is not on PATH"):
+            check_login_node(Settings(scheduler="lsf"))
 
 
 def test_auto_does_not_guess(site, monkeypatch):
