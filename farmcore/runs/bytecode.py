@@ -14,10 +14,9 @@ from farmcore.wire.modules import nested_code
 
 _SIGNATURE_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
-IMPORTERS = frozenset(
-    {"__import__", "import_module", "resolve_name", "run_module", "run_path", "spec_from_file_location"}
-)
-"""Functions of the standard library that load a module whose name is known only when they run."""
+FINDERS = {"__import__", "import_module", "spec_from_file_location", "resolve_name"}  # importlib, pkgutil
+FINDERS |= {"run_module", "run_path", "__subclasses__"}
+"""Python's ways to get at code that is not known until they run."""
 
 
 def _instructions(code: CodeType) -> list[dis.Instruction]:

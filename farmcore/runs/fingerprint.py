@@ -25,7 +25,6 @@ _BATCH = 4096
 _MARSHAL_VERSION = 2  # the last that does not tell shared or interned objects from equal ones
 _SHORT = 256
 _METHODS = (types.FunctionType, classmethod, staticmethod, property)
-_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
 _CLASS_DATA = ("_member_map_", "__pydantic_fields__", "__struct_defaults__")
 _PLACES = ("__file__", "__name__")
 _REFLECTIVE = ("globals", "eval", "exec")
@@ -58,6 +57,20 @@ def _is_plain(batch: Sequence[Any]) -> bool:
 def _methods_by_name(member: tuple[str, object]) -> str:
     """The order of a class's data may count, as that of any dict."""
     return member[0] if isinstance(member[1], _METHODS) else ""
+
+
+def _finds_code(value: object, attributes: list[str]) -> bool:
+    """Whether a global, under whatever name, is `sys.modules` or one of the finders."""
+    if isinstance(value, types.FunctionType | types.BuiltinFunctionType):
+        return value.__name__ in bytecode.FINDERS
+    return value is sys and attributes[:1] == ["modules"]
+
+
+def _is_content(name: str, member: object) -> bool:
+    """Python and libraries keep caches, addresses and line numbers in classes, under names like _x_ and __x__."""
+    if not name[0] == name[-1] == "_" or isinstance(member, _METHODS) or is_library_wrapper(member):
+        return True
+    return bool(member) if name == "__annotations__" else type(member) is str and name != "__doc__"
 
 
 def fingerprint(*objects: object) -> str:
@@ -145,7 +158,7 @@ class Fingerprint:
     def _batch(self, batch: Sequence[Any], depth: int = 3) -> bytes:
         """`depth` ends the descent into records that refer to each other."""
         if _is_plain(batch):
-            return marshal.dumps(batch, _MARSHAL_VERSION)
+            return marshal.dumps(list(batch), _MARSHAL_VERSION)
         if depth and (columns := record_columns(batch)):
             return _hash(self._of(type(batch[0])), *(self._batch(column, depth - 1) for column in columns))
         return self._all(*(stacked(batch) or batch))
@@ -159,12 +172,9 @@ class Fingerprint:
         namesakes = self.classes.setdefault((cls.__module__, cls.__qualname__), [])
         namesakes.append(cls)
         place = (cls.__module__, cls.__qualname__, len(namesakes))
-        # Python and libraries keep caches, addresses and line numbers under names like _x_ and __x__.
-        body = {
-            name: member
-            for name, member in sorted(vars(cls).items(), key=_methods_by_name)
-            if not name[0] == name[-1] == "_" or isinstance(member, _METHODS) or is_library_wrapper(member)
-        } | {name: getattr(cls, name) for name in _CLASS_DATA if hasattr(cls, name)}
+        members = sorted(vars(cls).items(), key=_methods_by_name)
+        body = {name: member for name, member in members if _is_content(name, member)}
+        body |= {name: getattr(cls, name) for name in _CLASS_DATA if hasattr(cls, name)}
         self._later(id(cls), cls.__qualname__, (place, type(cls), cls.__bases__, body))
         return self._all("class", place)
 
@@ -204,7 +214,7 @@ class Fingerprint:
                 if not is_own_module or attribute not in vars(value):
                     break
                 name, value = f"{name}.{attribute}", None if attribute in _PLACES else vars(value)[attribute]
-            if isinstance(value, _FUNCTIONS) and value.__name__ in bytecode.IMPORTERS:  # under another name
+            if _finds_code(value, attributes):
                 self._reach_importable(fn.__code__, home)
             label = f"{name} as used by {fn.__qualname__}"
             self._later((id(fn.__globals__), label), label, (home, value))
@@ -222,7 +232,7 @@ class Fingerprint:
         """A module that a function imports may not be loaded here, so all of its source counts."""
         for name in bytecode.imported_names(code, package):
             self._reach_source(name)
-        if bytecode.IMPORTERS & bytecode.names_and_texts(code)[0]:
+        if bytecode.FINDERS & bytecode.names_and_texts(code)[0]:
             self._reach_importable(code, home)
 
     def _reach_source(self, name: str) -> None:
@@ -232,7 +242,7 @@ class Fingerprint:
             self._reach_imports(code, name, package)
 
     def _reach_importable(self, code: types.CodeType, home: str) -> None:
-        """Which module `importlib` will be asked for is not known, so each that it could find counts."""
+        """Which module the code will look up is not known, so each that it could find counts."""
         mentioned = re.findall(r"\w+", " ".join(bytecode.names_and_texts(code)[1]))
         for name, digest in sources.importable(home, mentioned):
-            self._later((name, digest), f"module {name}, which importlib could load", digest)
+            self._later((name, digest), f"module {name}, which it could look up", digest)

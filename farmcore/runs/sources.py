@@ -2,8 +2,6 @@
 
 import contextlib
 import hashlib
-import importlib.machinery
-import importlib.util
 import os
 import sys
 from collections.abc import Collection, Iterator
@@ -11,7 +9,7 @@ from pathlib import Path
 from types import CodeType
 
 from farmcore.wire.importer import IMPORTER
-from farmcore.wire.modules import OUR_PACKAGES, is_own_path
+from farmcore.wire.modules import OUR_PACKAGES, is_own_path, own_module_file
 
 
 def is_own(module_name: str | None) -> bool:
@@ -25,27 +23,13 @@ def is_own(module_name: str | None) -> bool:
     return is_own_path(file) if file else module.__name__ not in sys.builtin_module_names
 
 
-def _find(name: str) -> importlib.machinery.ModuleSpec | None:
-    parent, _, _ = name.rpartition(".")
-    if name in sys.modules:
-        return getattr(sys.modules[name], "__spec__", None)
-    if not parent:
-        return importlib.util.find_spec(name)
-    folders = getattr(_find(parent), "submodule_search_locations", None)
-    # By its last name alone: a namespace package would look for its parent among the loaded modules.
-    return importlib.machinery.PathFinder.find_spec(name.rpartition(".")[2], folders) if folders else None
-
-
 def own_module_code(name: str) -> tuple[CodeType, str] | None:
-    """The code and package of one of the user's modules, found without importing anything."""
-    spec = None if name.partition(".")[0] in OUR_PACKAGES else _find(name)
-    if not (spec and spec.origin and spec.origin.endswith(".py") and is_own_path(spec.origin)):
+    """The code and package of one of the user's modules."""
+    if not (file := own_module_file(name)):
         return None
     shipped = IMPORTER.sources.get(name)  # its file may be on another host
-    code = compile(
-        shipped.text if shipped else Path(spec.origin).read_bytes(), spec.origin, "exec", dont_inherit=True
-    )
-    return code, name if spec.submodule_search_locations else name.rpartition(".")[0]
+    code = compile(shipped.text if shipped else Path(file).read_bytes(), file, "exec", dont_inherit=True)
+    return code, name if Path(file).stem == "__init__" else name.rpartition(".")[0]
 
 
 def importable(home: str, mentioned: Collection[str]) -> Iterator[tuple[str, bytes]]:

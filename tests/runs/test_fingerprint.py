@@ -36,6 +36,8 @@ class Colour(enum.Enum):
 
 class Pair(typing.NamedTuple):
     a: int = 1
+    b: typing.Optional[list['Pair']] = None
+    c: typing.Literal['x', 'y'] | int = 0
 
 @dataclasses.dataclass(frozen=True)
 class Point(abc.ABC):
@@ -164,6 +166,8 @@ def test_other_changes_do_not_count(edited, old, new):
         ("from importlib import import_module as load\ndef it(name): return load(name).K", "models/a.py"),
         ("def it(name): return __import__(f'deep.models.{name}')", "deep/models/a.py"),
         ("def it(name): import registry", "model.py"),
+        ("import sys\ndef it(name): return getattr(sys.modules['model'], name)", "model.py"),
+        ("def it(base): return base.__subclasses__()", "model.py"),
         ("from store import it", "store.py"),
     ],
 )
@@ -174,7 +178,7 @@ def test_a_change_behind_importlib_or_an_open_connection_is_found(tmp_path, monk
     others = {"registry.py": "from importlib import import_module", "broken.py": "def", "out/1.txt": ""}
 
     def fingerprint(timeout):
-        text = f"import sqlite3\nDB = sqlite3.connect(':memory:', {timeout})\ndef it(): return DB"
+        text = f"import sqlite3\nDB = sqlite3.connect(':memory:', timeout={timeout})\ndef it(): return DB"
         write_files(tmp_path, {file: text})
         exec(source, space := {"__name__": "__main__"})
         found = digest(space["it"])
@@ -211,6 +215,8 @@ DYNAMIC = "def make(k):\n class A: v = k\n return A\nA, B = make(1), make(2)"
         ("import struct; it = struct.Struct(@@)", "'i'", "'f'"),
         ("it = compile('x + @@', 'formula', 'eval')", "1", "2"),
         ("it = {'a': @@}.values()", "1", "2"),
+        ("import msgspec\nclass it(msgspec.Struct): k: @@", "list[int]", "list[float]"),
+        ("class it: __tablename__ = @@", "'a'", "'b'"),
         ("it = dict.fromkeys(@@)", "'ab'", "'ba'"),
         ("import collections; it = collections.defaultdict(int, dict.fromkeys(@@))", "'ab'", "'ba'"),
         ("import enum\nclass it(enum.Enum): @@", "A = 1; B = 2", "B = 2; A = 1"),

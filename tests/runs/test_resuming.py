@@ -106,3 +106,19 @@ def test_rounds_go_on_from_the_last_one_stored():
         with pytest.raises(CheckpointError, match="What differs: until"):
             farm.run(step, [0], until=lambda n: n == 7, checkpoint="fits.ckpt")
         assert farm.run(step, [0], until=lambda n: n == 6, checkpoint="fits.ckpt") == [6]
+
+
+def test_what_prepares_or_answers_the_calls_belongs_to_the_run():
+    def run(settings, **options):
+        with Farm(scheduler="local", cores=1, **{"env": {"K": "1"}} | settings) as farm:
+            return farm.run(os.getenv, ["K"], checkpoint="fits.ckpt", **options)
+
+    assert run({}) == run({"max_jobs": 2}, retries=0) == ["1"]
+    for settings, options, part in [
+        ({"env": {"K": "2"}}, {}, "env"),
+        ({"setup": "export K=2"}, {}, "setup"),
+        ({}, {"slot_setup": list}, "slot_setup"),
+        ({}, {"on_request": abs}, "on_request"),
+    ]:
+        with pytest.raises(CheckpointError, match=f"What differs: {part}"):
+            run(settings, **options)
