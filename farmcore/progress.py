@@ -174,7 +174,7 @@ def _is_at_prompt() -> bool:
 class Progress:
     """A subscriber to a farm's events. It shows nothing of work that is soon over."""
 
-    def __init__(self, settings: object = None) -> None:
+    def __init__(self) -> None:
         self._first_at: float | None = None
         self._spell: _Spell | None = None
         self._view: _View | None = None

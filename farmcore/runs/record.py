@@ -21,17 +21,16 @@ _TICK_S = 1.0
 _BYTES_PER_S = 100_000
 """For each file: the larger it is, the less often it is written to what is likely a shared file system."""
 _MAY_HOLD_SECRETS = ("env", "setup")
-_UNQUEUED = ("local", "serial", "ssh", "mpi")
 
 
 class Recorder:
-    def __init__(self, folder: RunFolder, settings: Settings, scheduler: str, is_queued: bool = True) -> None:
+    def __init__(self, folder: RunFolder, settings: Settings, scheduler: str, is_queued: bool) -> None:
         self.folder = folder
         self._scheduler = scheduler
         self._settings = {k: v for k, v in settings.given().items() if k not in _MAY_HOLD_SECRETS}
         self._began, self._zero = time.time(), time.monotonic()
         self._lock = threading.Lock()  # over the historian
-        self._historian = Historian(is_queued=is_queued and scheduler not in _UNQUEUED)
+        self._historian = Historian(is_queued)
         self._status = Status(scheduler=scheduler, folder=str(folder.path))
         self._stale = {HEAD_FILE, HISTORY_FILE}
         self._written: dict[str, tuple[float, int]] = {}  # when, and how many bytes

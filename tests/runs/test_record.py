@@ -22,7 +22,7 @@ def _quick(monkeypatch):
 def test_the_record_follows_the_run_and_holds_no_secret(tmp_path):
     folder = RunFolder.create(tmp_path)
     settings = Settings(cores=3, env={"TOKEN": "hunter2"}, setup="export KEY=hunter2")
-    recorder = Recorder(folder, settings, "local")
+    recorder = Recorder(folder, settings, "local", False)
     recorder.calls(1, "bad \udcff name", 5, 0, 0.1, 1)
     recorder.status(Status(n_done=5))
     wait_until(lambda: [run.head.status.n_done for run in list_runs(tmp_path)] == [5])
@@ -35,7 +35,7 @@ def test_the_record_follows_the_run_and_holds_no_secret(tmp_path):
 
 
 def test_a_cancel_request_is_heard_once(tmp_path):
-    recorder = Recorder(RunFolder.create(tmp_path), Settings(), "local")
+    recorder = Recorder(RunFolder.create(tmp_path), Settings(), "local", False)
     assert not recorder.cancel_requested()
     request = recorder.folder.write("cancel", b"")
     wait_until(recorder.cancel_requested)
@@ -45,7 +45,7 @@ def test_a_cancel_request_is_heard_once(tmp_path):
 
 
 def test_a_folder_that_cannot_be_written_costs_one_warning(tmp_path, caplog):
-    recorder = Recorder(RunFolder(tmp_path / "gone"), Settings(), "local")
+    recorder = Recorder(RunFolder(tmp_path / "gone"), Settings(), "local", False)
     wait_until(lambda: caplog.messages)
     recorder.close()
     assert ["cannot be recorded" in message for message in caplog.messages] == [True]
@@ -112,5 +112,5 @@ def test_pruning_keeps_what_is_live_recent_or_not_ours(tmp_path, monkeypatch):
 def test_a_new_farm_prunes(tmp_path):
     old = Story().save(tmp_path).path
     os.utime(old / "run.json", (0, 0))
-    Recorder(RunFolder.create(tmp_path), Settings(), "local").close()
+    Recorder(RunFolder.create(tmp_path), Settings(), "local", False).close()
     wait_until(lambda: not old.exists())
