@@ -1,10 +1,13 @@
 """The record of a run. The master's loop feeds it, so only the recorder's own thread waits for the disk."""
 
+import contextlib
 import logging
 import os
 import sys
 import threading
 import time
+from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -18,6 +21,7 @@ from farmcore.runs.usage import describe_usage
 from farmcore.settings import Settings
 
 _TICK_S = 1.0
+_MOST_WAITING = 256
 _BYTES_PER_S = 100_000
 """For each file: the larger it is, the less often it is written to what is likely a shared file system."""
 _MAY_HOLD_SECRETS = ("env", "setup")
@@ -31,6 +35,7 @@ class Recorder:
         self._began, self._zero = time.time(), time.monotonic()
         self._lock = threading.Lock()  # over the historian
         self._historian = Historian(is_queued)
+        self._finished: deque[tuple[float, int, str, int, int, float, int]] = deque()
         self._status = Status(scheduler=scheduler, folder=str(folder.path))
         self._stale = {HEAD_FILE, HISTORY_FILE}
         self._written: dict[str, tuple[float, int]] = {}  # when, and how many bytes
@@ -45,29 +50,45 @@ class Recorder:
     def _now(self) -> float:
         return time.monotonic() - self._zero
 
+    @contextlib.contextmanager
+    def _caught_up(self) -> Iterator[Historian]:
+        """The historian, locked, once it has heard of every finished call and the time."""
+        with self._lock:
+            self._tell_finished()
+            self._historian.advance(self._now())
+            yield self._historian
+
+    def _tell_finished(self) -> None:
+        for _ in range(len(self._finished)):
+            self._historian.calls(*self._finished.popleft())
+
     def event(self, event: Event) -> None:
         """Any event but "progress" and "summary"."""
-        with self._lock:
-            self._historian.event(self._now(), event)
+        with self._caught_up() as historian:
+            historian.event(self._now(), event)
             self._stale.add(HISTORY_FILE)
 
     def calls(self, worker: int, label: str, count: int, n_failed: int, seconds: float, cores: int) -> None:
-        """`count` calls have just finished, after `seconds` together in one slot of `cores` cores."""
-        with self._lock:
-            self._historian.calls(self._now(), worker, label, count, n_failed, seconds, cores)
+        """`count` calls have just finished, after `seconds` together in one slot of `cores` cores.
+
+        This is on the way of every result, so the sums are left for later.
+        """
+        self._finished.append((self._now(), worker, label, count, n_failed, seconds, cores))
+        if len(self._finished) >= _MOST_WAITING:
+            with self._lock:
+                self._tell_finished()
 
     def status(self, status: Status) -> None:
         """About once a second while there is work or a job, and once at the end."""
-        with self._lock:
-            self._historian.status(self._now(), status)
+        with self._caught_up() as historian:
+            historian.status(self._now(), status)
             self._status = status
             self._stale |= {HEAD_FILE, HISTORY_FILE}
 
     def usage(self) -> str:
         """The text of `Status.usage`, as of now."""
-        with self._lock:
-            self._historian.advance(self._now())
-            return describe_usage(self._historian.history)
+        with self._caught_up() as historian:
+            return describe_usage(historian.history)
 
     def cancel_requested(self) -> bool:
         """Whether `hpcfarm cancel` has asked this run to stop. True once for each request."""
@@ -108,9 +129,8 @@ class Recorder:
 
     def _write(self, master: Master, is_last: bool) -> None:
         if self._take_turn(HISTORY_FILE, is_last):
-            with self._lock:
-                self._historian.advance(self._now())
-                data = msgspec.msgpack.encode(self._historian.history)
+            with self._caught_up() as historian:
+                data = msgspec.msgpack.encode(historian.history)
             self._replace(HISTORY_FILE, data)
         if self._take_turn(HEAD_FILE, is_last):
             head = Head(
