@@ -106,7 +106,7 @@ def _priority(value: Any, name: str) -> float:
 def check_callable(value: object, name: str) -> Any:
     if not callable(value):
         raise TypeError(f"{name} must be callable, not {type(value).__name__}")
-    if type(value) is FunctionType and value.__code__.co_flags & _LAZY:
+    if isinstance(value, FunctionType) and value.__code__.co_flags & _LAZY:
         raise TypeError(
             f"{name} is a generator or async function, whose result cannot leave its process. "
             "Wrap it in a function that returns list(...) or asyncio.run(...) of it"

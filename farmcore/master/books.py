@@ -2,7 +2,9 @@
 
 import itertools
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from farmcore.events import Event, EventKind, Status, WorkerStatus
 from farmcore.master.model import Chunk, Job, Pool, Stream, Worker
@@ -10,47 +12,47 @@ from farmcore.resources import Shape
 from farmcore.wire.messages import Buffer, Message, Note, Parts
 
 
-class ToFront(NamedTuple):
+class ToFront(Struct):
     message: Message
     payload: Buffer = b""
 
 
-class ToWorker(NamedTuple):
+class ToWorker(Struct):
     worker: int
     message: Message
     parts: Parts = ()
     is_urgent: bool = False
 
 
-class Forget(NamedTuple):
+class Forget(Struct):
     """Refuse this worker from now on."""
 
     worker: int
 
 
-class SubmitJobs(NamedTuple):
+class SubmitJobs(Struct):
     first_job: int
     n_jobs: int
     shape: Shape
     least: Shape
 
 
-class CancelJob(NamedTuple):
+class CancelJob(Struct):
     job: int
 
 
-class InspectJob(NamedTuple):
+class InspectJob(Struct):
     """Report this job as ended for this reason, with its log."""
 
     job: int
     reason: str
 
 
-class PollJobs(NamedTuple):
+class PollJobs(Struct):
     """Something has happened that the scheduler may know more of."""
 
 
-class RecordCalls(NamedTuple):
+class RecordCalls(Struct):
     worker: int
     label: str
     n_calls: int

@@ -234,9 +234,13 @@ class Dispatch:
 
     def _cut(self, stream: Stream, span: Span, lane: Lane) -> None:
         books, spec, budget = self.books, stream.spec, self._budget(stream)
-        n_slots = max(1, stream.pool.n_cores // spec.needs.cores)
-        size = min(spec.chunk_size, m.MAX_CHUNK) or stream.pace.chunk_size(budget, stream.backlog, n_slots)
-        span = stream.take(span, min(size, span.history.most, spec.max_calls_per_slot or size))
+        if (size := span.stop - span.start) > 1:
+            n_slots = max(1, stream.pool.n_cores // spec.needs.cores)
+            size = min(spec.chunk_size, m.MAX_CHUNK) or stream.pace.chunk_size(
+                budget, stream.backlog, n_slots
+            )
+            size = min(size, span.history.most, spec.max_calls_per_slot or size)
+        span = stream.take(span, size)
         chunk = Chunk(
             next(books.ids), stream, lane, span.start, span.stop - span.start, span.history, books.now
         )
@@ -248,7 +252,7 @@ class Dispatch:
         if lane.worker not in stream.workers:
             self._introduce(stream, lane.worker)
         if span.parts:
-            self._send(chunk, span.parts)
+            self._send(chunk, span.parts, budget)
         else:
             books.out.append(ToFront(m.Cut(chunk.id, stream.id, span.start, span.stop)))
 
@@ -272,9 +276,9 @@ class Dispatch:
     def filled(self, chunk: Chunk, parts: m.Parts) -> None:
         """The front end has cut this chunk."""
         self._cut_s += 0.1 * (min(self.books.now - chunk.since, 1) - self._cut_s)
-        self._send(chunk, parts)
+        self._send(chunk, parts, self._budget(chunk.stream))
 
-    def _send(self, chunk: Chunk, parts: m.Parts) -> None:
+    def _send(self, chunk: Chunk, parts: m.Parts, budget: float) -> None:
         now, spec, job = self.books.now, chunk.stream.spec, chunk.lane.worker.job
         chunk.is_sent, chunk.since = True, now
         sees_all_gpus = not job.pool.shape.gpus or (not spec.is_declared and job.pool is chunk.stream.pool)
@@ -282,7 +286,6 @@ class Dispatch:
             sees_all_gpus = False
         if chunk.stream.pace.is_rough(chunk.count):
             chunk.is_rough = spec.may_hurry and not spec.call_timeout_s and chunk.history == NEW
-        budget = self._budget(chunk.stream)
         order = m.Run(
             chunk.id,
             chunk.stream.id,

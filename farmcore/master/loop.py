@@ -1,7 +1,7 @@
 """The one loop that does the master's I/O. Nothing slow runs on its thread."""
 
 import os
-import selectors
+import select
 import socket
 import sys
 import threading
@@ -13,6 +13,7 @@ from contextlib import suppress
 from functools import partial
 
 import zmq
+from msgspec.structs import astuple
 
 from farmcore.errors import StartupError
 from farmcore.events import Event, Status
@@ -31,6 +32,8 @@ from farmcore.wire.ticket import Ticket
 
 _FAREWELL_S = 2.5
 """At the end, how long workers may take to leave by themselves before their jobs are cancelled."""
+_FILES_PER_JOB, _OWN_FILES = 2, 100
+"""A worker's connection, and another while it reconnects or for a local one's pipe; what else must stay open."""
 
 
 def start_master(settings: Settings, deliver: m.Deliver) -> m.MasterLink:
@@ -62,9 +65,11 @@ class Master:
     def __init__(self, settings: Settings, scheduler: Scheduler, deliver: m.Deliver) -> None:
         self._deliver, self._scheduler = deliver, scheduler
         self._ping_s = min(1.0, heartbeat_s(settings.lost_after))
+        wanted = settings.allowed_jobs(scheduler.max_jobs())
+        n_files = prepare_process(n_files=_FILES_PER_JOB * wanted + 900)
         policy = Policy(
             ordinary=scheduler.ordinary(),
-            max_jobs=settings.allowed_jobs(scheduler.max_jobs()),
+            max_jobs=min(wanted, max(1, (n_files - _OWN_FILES) // _FILES_PER_JOB)),
             max_cores=settings.max_cores or 0,
             max_gpus=settings.max_gpus or 0,
             is_queued=scheduler.is_queued,
@@ -73,7 +78,6 @@ class Master:
             idle_timeout_s=settings.idle_timeout,
             lease_s=settings.lost_after + 4 * heartbeat_s(settings.lost_after) + 0.5,
         )
-        prepare_process(n_files=2 * policy.max_jobs + 900)
         self._state = MasterState(policy)
         ticket = self._listen(settings)
         self._inbox: deque[Callable[[], None]] = deque()
@@ -93,6 +97,9 @@ class Master:
         )
         text = f"Jobs run under {scheduler.name}; their scripts and logs are in {folder}"
         self._state.books.note("scheduler", text, name=scheduler.name, folder=folder, auto=is_auto)
+        if policy.max_jobs < wanted:
+            text = f"This process may open only {n_files} files, so it runs at most {policy.max_jobs} jobs"
+            self._state.books.note("warning", f"{text}, not {wanted}. Have `ulimit -Hn` raised for more")
         self._thread = threading.Thread(target=self._run, name="hpcfarm-master", daemon=True)
         self._thread.start()
 
@@ -168,29 +175,33 @@ class Master:
 
     def _serve(self) -> None:
         state, port = self._state, self._port
-        with selectors.DefaultSelector() as selector:
-            selector.register(self._bell, selectors.EVENT_READ, partial(self._bell.recv, 4096))
-            selector.register(port.gate.fileno(), selectors.EVENT_READ, port.admit)
-            selector.register(port.router.fileno(), selectors.EVENT_READ, port.stir)
-            port.admit()
-            then = time.monotonic()
-            while not self._has_quit():
-                state.at(now := time.monotonic())
-                if now - then > 2:
-                    state.fleet.stalled(now - then)
-                then = now
-                self._turn(now)
-                self._is_asleep = True
-                is_idle = not (self._inbox or state.books.out or port.has_input())
-                for key, _ in selector.select(min(state.tick_due, self._ping_due) - now if is_idle else 0):
-                    key.data()
-                self._is_asleep = False
+        handlers: dict[int, Callable[[], object]] = {
+            self._bell.fileno(): partial(self._bell.recv, 4096),
+            port.gate.fileno(): port.admit,
+            port.router.fileno(): port.stir,
+        }
+        poller = select.poll()
+        for fd in handlers:
+            poller.register(fd, select.POLLIN)
+        port.admit()
+        then = time.monotonic()
+        while self._quit_by is None or not self._has_quit(self._quit_by):
+            state.at(now := time.monotonic())
+            if now - then > 2:
+                state.fleet.stalled(now - then)
+            then = now
+            self._turn(now)
+            self._is_asleep = True
+            is_busy = self._inbox or state.books.out or port.has_input()
+            for fd, _ in poller.poll(
+                0 if is_busy else max(0, min(state.tick_due, self._ping_due) - now) * 1000
+            ):
+                handlers[fd]()
+            self._is_asleep = False
 
-    def _has_quit(self) -> bool:
-        if self._quit_by is None:
-            return False
+    def _has_quit(self, deadline: float) -> bool:
         is_awaited = any(worker.cut_off_at is None for worker in self._state.books.workers.values())
-        return not is_awaited or time.monotonic() > self._quit_by
+        return not is_awaited or time.monotonic() > deadline
 
     def _turn(self, now: float) -> None:
         # The sockets come first: a job's end, or a lease's, must not overtake the worker's last results.
@@ -213,11 +224,11 @@ class Master:
             if isinstance(action.message, m.Note):
                 action.message.event.time = time.time()
                 self._recorder.event(action.message.event)
-            self._deliver(*action)
+            self._deliver(action.message, action.payload)
         elif type(action) is ToWorker:
-            self._port.send(*action)
+            self._port.send(action.worker, action.message, action.parts, action.is_urgent)
         elif type(action) is RecordCalls:
-            self._recorder.calls(*action)
+            self._recorder.calls(*astuple(action))
         elif type(action) is Forget:
             self._port.forget(action.worker)
         else:

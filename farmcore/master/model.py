@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
+from msgspec import Struct
+
 from farmcore.master.pace import Pace
 from farmcore.resources import Shape
 from farmcore.wire.messages import MAX_CHUNK, Parts, Spec
@@ -43,8 +45,7 @@ class History(NamedTuple):
 NEW = History()
 
 
-@dataclass(slots=True)
-class Span:
+class Span(Struct, eq=False):
     start: int
     stop: int
     history: History = NEW
@@ -96,13 +97,13 @@ class Stream:
 
     def take(self, span: Span, count: int) -> Span:
         """Remove up to `count` calls from the head of this span."""
-        taken = Span(span.start, min(span.stop, span.start + count), span.history, span.parts)
-        self.backlog -= taken.stop - taken.start
-        span.start = taken.stop
-        if span.start == span.stop:
-            home = self.choosy if span.history.is_choosy else self.spans
-            del home[next(place for place, each in enumerate(home) if each is span)]
-        return taken
+        if span.start + count < span.stop:
+            span.start += count
+            span = Span(span.start - count, span.start, span.history, span.parts)
+        else:
+            (self.choosy if span.history.is_choosy else self.spans).remove(span)
+        self.backlog -= span.stop - span.start
+        return span
 
     def withdraw(self, number: int) -> bool:
         """Remove one call, if it is waiting."""
@@ -126,8 +127,7 @@ def _can_merge(first: Span, second: Span) -> bool:
     )
 
 
-@dataclass(slots=True, eq=False)
-class Chunk:
+class Chunk(Struct, eq=False):
     id: int
     stream: Stream
     lane: "Lane"
@@ -141,8 +141,7 @@ class Chunk:
     is_rough: bool = False
 
 
-@dataclass(slots=True, eq=False)
-class Lane:
+class Lane(Struct, eq=False):
     """Resources set aside on a worker for one slot: a running chunk, and perhaps the next."""
 
     id: int
@@ -151,7 +150,7 @@ class Lane:
     holds: Shape
     is_own: bool
     """Its calls need a job like this one, so they keep the job alive."""
-    chunks: list[Chunk] = field(default_factory=list)
+    chunks: list[Chunk] = []
     is_stuck: bool = False
 
 

@@ -12,6 +12,8 @@ from farmcore.wire.messages import Buffer, Message, Parts, decode, encode
 _SIZES = struct.Struct("<IQ")
 LARGE = 1 << 16
 MAX_HEADER = 1 << 26
+KEPT_BYTES = 16 << 20
+Allocate = Callable[[int, Message], memoryview]
 
 
 def size_of(parts: Parts) -> int:
@@ -25,7 +27,7 @@ def frame(message: Message, parts: Parts = ()) -> list[Buffer]:
     return [b"".join((head, *parts))] if size < LARGE else [head, *filter(len, parts)]
 
 
-def allocate(message: Message, size: int) -> memoryview:
+def allocate(size: int, message: Message | None = None) -> memoryview:
     """Room for a large payload. Huge pages make filling it several times quicker."""
     if size < 1 << 22:
         return memoryview(bytearray(size))
@@ -37,7 +39,7 @@ def allocate(message: Message, size: int) -> memoryview:
 
 def keep_freed_buffers() -> None:
     """Freeing one large block makes glibc reuse smaller ones, in place of mapping and faulting in each anew."""
-    bytes(16 << 20)
+    bytes(KEPT_BYTES)
 
 
 class Outbox:
@@ -78,7 +80,7 @@ class Outbox:
 class Inbox:
     """Turns bytes back into messages. Raises `ValueError` on bytes that `frame` did not make."""
 
-    def __init__(self, allocate: Callable[[Message, int], memoryview] = allocate) -> None:
+    def __init__(self, allocate: Allocate = allocate) -> None:
         self._allocate = allocate
         self._start = bytearray()  # of a message, too little to act on
         self._large: tuple[Message, memoryview] | None = None
@@ -132,6 +134,6 @@ class Inbox:
         if size < LARGE:
             messages.append((message, bytes(view[start:stop])))
         else:
-            self.space = self._allocate(message, size)
+            self.space = self._allocate(size, message)
             self._large = message, self.space
         return stop

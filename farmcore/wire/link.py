@@ -7,9 +7,9 @@ drops those it has. A window bounds what is in flight, so an urgent message wait
 
 import struct
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from farmcore.wire.frames import Inbox, Outbox, allocate, frame
+from farmcore.wire.frames import Allocate, Inbox, Outbox, allocate, frame
 from farmcore.wire.messages import Buffer, Message, Parts
 
 PIECE = 1 << 20
@@ -21,7 +21,7 @@ _ACK, _DATA, _URGENT = range(3)
 
 
 class Link:
-    def __init__(self, allocate: Callable[[Message, int], memoryview] = allocate) -> None:
+    def __init__(self, allocate: Allocate = allocate) -> None:
         self._outbox = Outbox()
         self._urgent: deque[Buffer] = deque()
         self._kept: deque[tuple[int, Buffer]] = deque()
@@ -60,10 +60,9 @@ class Link:
     def records(self) -> Iterator[tuple[bytes, Buffer]]:
         """Header and body of each record that may be written now."""
         kept = self._kept
-        while True:
-            place = self._n_sent - self._n_acknowledged
-            if place == len(kept) and not self._cut():
-                break
+        while (place := self._n_sent - self._n_acknowledged) < len(kept) or (
+            self._outbox.n_bytes and self._cut()
+        ):
             kind, body = kept[place]
             self._n_sent += 1
             self._owed = 0
@@ -73,9 +72,10 @@ class Link:
             yield HEADER.pack(_ACK, 0, self._n_received), b""
 
     def _cut(self) -> bool:
+        """An urgent message is in the outbox as well, so that is never empty before it has been cut."""
         if self._urgent and len(self._kept) < WINDOW_RECORDS + 16:
             record = _URGENT, self._urgent.popleft()
-        elif self._outbox.n_bytes and len(self._kept) < WINDOW_RECORDS and self._kept_bytes < WINDOW_BYTES:
+        elif len(self._kept) < WINDOW_RECORDS and self._kept_bytes < WINDOW_BYTES:
             record = _DATA, self._outbox.take(PIECE)
         else:
             return False

@@ -21,7 +21,7 @@ CHUNK_BYTES = 1 << 20
 CAREFUL_CHUNK = 256
 """In a chunk of at most so many calls, each result leaves the slot before the next call starts."""
 
-STRIDE = 64
+STRIDE = CAREFUL_CHUNK
 """In a rough chunk, the slot notes its position only once in so many calls."""
 
 Buffer = bytes | bytearray | memoryview

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
-from farmcore.wire.frames import LARGE, size_of
+from farmcore.wire.frames import LARGE, allocate, size_of
 from farmcore.wire.importer import IMPORTER
 from farmcore.wire.messages import Buffer
 from farmcore.wire.modules import OWN_MODULES
@@ -72,6 +72,18 @@ def copy(parts: list[Buffer]) -> list[Buffer]:
     return [bytes(part) for part in parts]
 
 
+def _snapshot(parts: list[Buffer]) -> list[Buffer]:
+    """As `copy`, for what may be very large."""
+    copies: list[Buffer] = []
+    for part in parts:
+        if isinstance(part, bytes) or len(part) < LARGE:
+            copies.append(bytes(part))
+        else:
+            copies.append(room := allocate(len(part)))
+            room[:] = part
+    return copies
+
+
 def large_global(request: tuple[str, str]) -> bytes:
     return pickled_global(*request, OWN_MODULES.goes_by_value)
 
@@ -103,7 +115,7 @@ def freeze(
     for part in parts:
         hasher.update(part)
     name = hasher.hexdigest()[:32]
-    return known.get(name) or Frozen(name, copy(parts), size_of(parts), reach.classes())
+    return known.get(name) or Frozen(name, _snapshot(parts), size_of(parts), reach.classes())
 
 
 class Freezer:

@@ -21,13 +21,15 @@ REFUSED = b"\xff"
 """Fills the header of the master's last record to a worker that it will not have; the body says why."""
 
 
-def prepare_process(n_files: int) -> None:
-    """For the master's or a supervisor's: let it open so many files, as far as the hard limit allows."""
+def prepare_process(n_files: int) -> int:
+    """For the master's or a supervisor's: ask to open so many files. Returns how many of them it may."""
     keep_freed_buffers()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        if 0 <= soft < n_files:
+    if 0 <= soft < n_files:
+        with suppress(ValueError, OSError):  # macOS has a ceiling below its hard limit
             resource.setrlimit(resource.RLIMIT_NOFILE, (n_files if hard < 0 else min(hard, n_files), hard))
+        return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return n_files
 
 
 def heartbeat_s(lost_after_s: float) -> float:

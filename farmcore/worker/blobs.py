@@ -13,12 +13,12 @@ class Blobs:
         self.small: dict[str, Buffer] = {}
         self.files: dict[str, int] = {}
 
-    def allocate(self, message: Message, size: int) -> memoryview:
+    def allocate(self, size: int, message: Message) -> memoryview:
         """For the link: a large blob is decrypted straight into shared memory."""
         if not isinstance(message, Blob):
-            return frames.allocate(message, size)
+            return frames.allocate(size)
         fd = self.files[message.name] = shared_file(size)
-        return memoryview(mmap.mmap(fd, size))
+        return memoryview(mmap.mmap(fd, size, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)))
 
     def add(self, name: str, payload: Buffer) -> None:
         if name not in self.files:

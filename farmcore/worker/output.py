@@ -51,7 +51,7 @@ class OutputPipe:
         self.fd, self.slot_fd = os.pipe()
         os.set_blocking(self.fd, False)
         self._output, self._is_stderr = output, is_stderr
-        self._unfinished = b""
+        self.unfinished = b""
         self.tail = b""
 
     def read(self, *, flush: bool = False) -> bool:
@@ -60,10 +60,10 @@ class OutputPipe:
             is_open = bool(new := os.read(self.fd, 1 << 16))
         except BlockingIOError:
             is_open, new = True, b""
-        if data := self._unfinished + new:
+        if data := self.unfinished + new:
             self.tail = (self.tail + new)[-2000:]
             stop = len(data) if flush or len(data) > 1 << 12 else data.rfind(b"\n") + 1
-            self._unfinished = data[stop:]
+            self.unfinished = data[stop:]
             if stop:
                 self._output.printed(data[:stop], is_stderr=self._is_stderr)
         return is_open

@@ -1,6 +1,7 @@
 """A slot as its supervisor sees it: a process group, a socket, two pipes and a board."""
 
 import os
+import select
 import selectors
 import signal
 import socket
@@ -10,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from farmcore.wire.frames import Inbox, Outbox
+from farmcore.wire.frames import KEPT_BYTES, Inbox, Outbox, allocate
 from farmcore.wire.messages import Blob, Buffer, Close, DropBlob, Message, Open, Parts, Spec
 from farmcore.worker.blobs import Blobs
 from farmcore.worker.board import Board
@@ -59,6 +60,11 @@ def describe_exit(returncode: int) -> str:
     return f"was killed by {name}" + (", most likely for lack of memory" if name == "SIGKILL" else "")
 
 
+def _passing(size: int, message: Message) -> memoryview:
+    """Room for a payload that soon moves on, so that the allocator's own is best."""
+    return memoryview(bytearray(size)) if size < KEPT_BYTES else allocate(size)
+
+
 class SlotProcess:
     def __init__(
         self,
@@ -75,14 +81,16 @@ class SlotProcess:
         self._selector, self._on_message = selector, on_message
         self._streams: set[int] = set()
         self._blobs: set[str] = set()
-        self._inbox, self._outbox = Inbox(), Outbox()
+        self._inbox, self._outbox = Inbox(_passing), Outbox()
         self._events = 0
         self._is_paused = self._is_closed = False
         self._pipes = OutputPipe(output, is_stderr=False), OutputPipe(output, is_stderr=True)
         self._mark = f"{WORKER_MARK}-{number}."
         self._start()
         self._watch()
+        self._news = select.poll()
         for pipe in self._pipes:
+            self._news.register(pipe.fd, select.POLLIN)
             selector.register(pipe.fd, selectors.EVENT_READ, lambda pipe=pipe: self._read_output(pipe))
 
     def _start(self) -> None:
@@ -144,7 +152,8 @@ class SlotProcess:
             if n_bytes < len(data):
                 self._outbox.put_back(memoryview(data)[n_bytes:])
                 break
-        self._watch()
+        if self._outbox.n_bytes or self._events != selectors.EVENT_READ:
+            self._watch()
 
     def pause(self, is_paused: bool) -> None:
         """A slot that is not read from waits, which bounds what piles up while the master is away."""
@@ -190,8 +199,10 @@ class SlotProcess:
             self._selector.unregister(pipe.fd)
 
     def flush_output(self) -> None:
+        has_news = self._news.poll(0)
         for pipe in self._pipes:
-            pipe.read(flush=True)
+            if has_news or pipe.unfinished:
+                pipe.read(flush=True)
 
     def take_error_output(self) -> str:
         """The end of its standard error since this was last asked."""

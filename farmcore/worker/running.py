@@ -47,7 +47,7 @@ class Running:
     def report(self, done: Done, payload: Buffer) -> None:
         """Pass on the slot's own report, behind what it had shelved."""
         shelved = self.slot.board.committed()
-        if starts_with_buffers(payload):  # then it goes alone, so that they stay aligned
+        if shelved[0] and starts_with_buffers(payload):  # then it goes alone, so that they stay aligned
             self._forward_shelf(shelved, done.seconds * shelved[0] / done.stop)
         parts = [self._take_shelf(shelved[2]), payload]
         self._forward(done.stop, done.n_failed, done.seconds, parts, is_last=done.is_last)

@@ -40,7 +40,8 @@ class SupervisorLine:
         self._socket = socket.socket(fileno=fd)
         self._inbox = Inbox()
         self._writing = threading.RLock()
-        self._arrived = threading.Condition()
+        self._lock = threading.RLock()
+        self._arrived = threading.Condition(self._lock)
         self._is_reading = self._is_closed = False
         self._orders: deque[tuple[Message, Buffer]] = deque()
         self._replies: dict[int, Buffer] = {}
@@ -63,7 +64,7 @@ class SupervisorLine:
 
     def _wait(self, is_there: Callable[[], object]) -> None:
         while True:
-            with self._arrived:
+            with self._lock:
                 while self._is_reading and not is_there():
                     self._arrived.wait()
                 if is_there():
@@ -74,7 +75,7 @@ class SupervisorLine:
             try:
                 self._read()
             finally:
-                with self._arrived:
+                with self._lock:
                     self._is_reading = False
                     self._arrived.notify_all()
 

@@ -61,9 +61,9 @@ class Kind:
 KINDS = {
     "strings": Kind(2_000_000, "sample-{}.fastq".format),
     "dicts": Kind(1_000_000, lambda i: {"id": i, "score": i / 2}),
-    "dataclasses": Kind(500_000, lambda i: Sample(i, i / 2)),
+    "dataclasses": Kind(250_000, lambda i: Sample(i, i / 2)),
     "arrays of 100": Kind(100_000, array, is_right=lambda a, b: a.shape == b.shape and (a == b).all()),
-    "DataFrames of 100": Kind(5000, frame, is_right=lambda a, b: a.equals(b)),
-    "half failing": Kind(200_000, int, fail_if_odd, is_value_or_error),
+    "DataFrames of 100": Kind(3000, frame, is_right=lambda a, b: a.equals(b)),
+    "half failing": Kind(100_000, int, fail_if_odd, is_value_or_error),
     "half warning": Kind(1_000_000, int, warn_if_odd),
 }

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from farmcore import Resources, StartupError, WorkerLost, current_call
-from tests.support import is_gone, lines_of, of_kind, record_events, wait_until
+from tests.support import is_gone, lines_of, of_kind, record_events, run_script, wait_until
 
 
 def most_at_once(steps):
@@ -169,3 +169,15 @@ def test_on_hosts_runs_whatever_the_load(new_farm):
         farm.on_hosts(divmod, 1, 0, parallel=False)
     with pytest.raises(ValueError, match="'elsewhere' is not one of"):
         farm.on_hosts(abs, 1, hosts=["elsewhere"])
+
+
+def test_a_low_limit_of_open_files_caps_the_jobs_and_says_so(tmp_path):
+    script = """
+        import os, resource, time, farmcore
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 104))
+        with farmcore.Farm(scheduler="local", max_jobs=50, cores=1) as farm:
+            print("workers:", len(set(farm.run(lambda _: time.sleep(0.1) or os.getppid(), range(30)))))
+    """
+    output = run_script(tmp_path, script)
+    assert "only 104 files, so it runs at most 2 jobs, not 50" in output
+    assert "workers: 2" in output or "workers: 1\n" in output

@@ -11,7 +11,16 @@ import numpy
 import pandas
 import pytest
 
-from farmcore import NOT_RUN, CallsFailed, FarmWarning, Resources, Summary, current_call, read_checkpoint
+from farmcore import (
+    NOT_RUN,
+    CallsFailed,
+    FarmWarning,
+    Resources,
+    Summary,
+    TransferError,
+    current_call,
+    read_checkpoint,
+)
 from tests.support import lines_of, of_kind, record_events, wait_until
 
 GENERATOR = numpy.random.default_rng(1)
@@ -283,3 +292,22 @@ def test_values_from_arrays_work_as_options(farm):
     assert farm.run(abs, [-1], needs=Resources(cores=numpy.int64(1), account=numpy.str_("a")), **options) == [
         1
     ]
+
+
+def test_common_slips_are_named_with_their_remedy(new_farm):
+    farm = new_farm()
+
+    def lazy(x):
+        yield x
+
+    for slip, remedy in [
+        (lambda: farm.run(pow, [1], exp=2), r"common=\{'exp'"),
+        (lambda: farm.run(abs, [1], cores=2), r"needs=Resources\(cores="),
+        (lambda: farm.map(abs, [1], checkpoint="cp"), "an option of run alone"),
+        (lambda: farm.run(abs, 5), "5 is not iterable"),
+        (lambda: farm.submit(lazy, 1), "generator or async"),
+        (lambda: farm.run(lambda x: farm.submit(abs, x), [1]), "cannot be sent to its own workers"),
+    ]:
+        with pytest.raises((TypeError, TransferError), match=remedy):
+            slip()
+    assert not farm.status().folder

@@ -96,3 +96,19 @@ def test_a_failing_program_leaves_no_job_even_without_with(tmp_path, ending):
         supervisor = int(process.stdout.readline())
         assert process.wait(60) != 0
     assert is_gone(supervisor)
+
+
+def test_ctrl_c_while_reading_a_map_frees_the_farm_for_the_next_work(tmp_path):
+    script = """
+        import os, signal, time, farmcore
+        def step(pid):
+            os.kill(pid, signal.SIGINT)
+            time.sleep(600)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with farmcore.Farm(scheduler="local", cores=1) as farm:
+            try:
+                list(farm.map(step, [os.getpid()] * 3))
+            except KeyboardInterrupt:
+                print("next:", farm.submit(abs, -1).result(60))
+    """
+    assert "next: 1" in run_script(tmp_path, script)

@@ -193,3 +193,25 @@ def test_no_job_is_kept_for_a_front_end_that_is_away():
     world.wait(1)
     simulate(world, lambda _: 0.1)
     assert len(world.outcomes) == 100
+
+
+def test_a_crash_in_a_rough_chunk_is_charged_to_its_call_alone():
+    world = World(ordinary=Shape(cores=1), max_jobs=1)
+    stream, culprit, n_crashes = world.open(200_000, retries=1), 100_000, 0
+    worker = world.start(*world.queued)
+    world.flow()
+    while worker.held:
+        held = worker.running()[0]
+        if 0 <= (position := culprit - held.start) < held.count:
+            assert held.order.is_rough == (n_crashes == 0)
+            n_crashes += 1
+            noted = position - position % m.STRIDE if held.order.is_rough else position
+            worker.say(m.Aborted(held.order.chunk, noted, "crash", "died"))
+            del worker.held[held.order.chunk]
+        else:
+            worker.finish(held, held.count, 1e-7)
+        world.flow()
+    assert n_crashes == 2 and len(world.outcomes) == 200_000
+    assert {key: outcome for key, outcome in world.outcomes.items() if outcome != "ok"} == {
+        (stream, culprit): "CallCrashed"
+    }
