@@ -134,6 +134,10 @@ class DetachedRun:
         outcome = farmcore.loads(payload) if payload else None
         if status.state == "done":
             return outcome
+        if status.is_live:
+            raise FarmError(
+                f"{status}\nWait for its end first, with wait() or `hpcfarm detached status --wait`."
+            )
         error = (CallsFailed if status.n_errors else FarmError)(str(status))
         error.results = outcome
         raise error

@@ -14,6 +14,7 @@ from msgspec.structs import asdict, replace
 from farmcore.detached import launch, requests
 from farmcore.detached.store import Attempt, Folder, Plan, Record, Report, RunStatus, read, write
 from farmcore.errors import CheckpointError, FarmError
+from farmcore.parsers import nearest
 from farmcore.runs.folder import RunFolder
 from farmcore.settings import Settings
 
@@ -58,6 +59,8 @@ class Service:
         message = f"There is no such run in {self.folder.path.parent}."
         if self.folder.record():
             message = "It was started afresh since, and its earlier results are gone."
+        elif not self.id and (meant := nearest(self.name, self.folder.other_names())):
+            message += f" Did you mean {meant}?"
         return RunStatus(name=self.name, state="absent", message=message)
 
     def _status(self, record: Record, is_locked: bool = False) -> RunStatus:
@@ -162,7 +165,7 @@ class Service:
             raise CheckpointError(
                 f"A different run has the name {self.name}. What differs: "
                 f"{requests.changes(old.identity, request.identity)}. Choose another name, or pass "
-                'if_changed="restart" to cancel that run and drop its results.'
+                'if_changed="restart" (on the command line, --restart) to cancel that run and drop its results.'
             )
         self._stop(old)
         (self.folder.path / "record.json").unlink()

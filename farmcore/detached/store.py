@@ -177,6 +177,9 @@ class Folder:
             )
         return read(path, Record)
 
+    def other_names(self) -> list[str]:
+        return [record.parent.name for record in self.path.parent.glob("[!.]*/record.json")]
+
     def write_record(self, record: Record) -> None:
         write(self.path / "record.json", msgspec.json.encode(record))
         self.fetched.unlink(missing_ok=True)

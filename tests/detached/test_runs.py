@@ -68,7 +68,7 @@ def test_start_fetch_and_cancel_are_safe_to_repeat(bench):
     with ThreadPoolExecutor(4) as pool:
         runs = list(pool.map(lambda _: bench.start(), range(4)))
     assert len({run.id for run in runs}) == 1
-    with pytest.raises(FarmError, match=r"starting|running"):
+    with pytest.raises(FarmError, match=r"(starting|running).*\nWait for its end"):
         runs[0].fetch()
     assert bench.finish(bench.run()) == RESULTS
     assert bench.start().cancel().state == "done"
@@ -297,6 +297,7 @@ def test_the_command_starts_a_run_that_outlives_it(bench):
     assert "ZeroDivisionError" in error["error"]
     (bench.folder / "model.py").write_text("def share(x, of):\n    return of * x\n")
     assert "What differs: code." in hpcfarm(*start, input="2\n0\n4").stderr
+    assert "Did you mean shares?" in hpcfarm("status", "share").stdout
     assert "removed" in hpcfarm("cancel", "shares", "--remove").stdout
     assert hpcfarm("status", "shares").returncode == 1
 
