@@ -37,8 +37,8 @@ class Settings:
     scheduler: str = _setting(
         "auto",
         parsers.word,
-        "Who runs the jobs: auto, local, serial, slurm, sge, lsf, pbs, torque, htcondor, ssh, mpi, script "
-        "or a plug-in.",
+        "Who runs the jobs: auto, local, serial, slurm, sge, lsf, pbs, torque, htcondor, ssh, mpi, script, "
+        "manual or a plug-in.",
     )
     max_jobs: int | None = _setting(None, check_count, "Most jobs queued and running.", "10 on a cluster")
     max_cores: int | None = _setting(None, check_count, "Most cores over all jobs.")

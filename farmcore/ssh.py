@@ -91,6 +91,11 @@ def ssh_argv(destination: str, settings: Settings) -> list[str]:
     return ["ssh", *settings.ssh_options, "-T", *ours, "--", destination]
 
 
+def without_chatter(said: str) -> str:
+    """Less what ssh says of a login that went well."""
+    return _CHATTER.sub("", said).strip()
+
+
 def is_denial(said: str) -> bool:
     """Whether what ssh said may mean a failed login.
 
@@ -164,7 +169,7 @@ class RemoteModule:
         """The end of what ssh and the remote side wrote to standard error."""
         size = os.fstat(self._errors.fileno()).st_size
         tail = os.pread(self._errors.fileno(), 4000, max(0, size - 4000))
-        return _CHATTER.sub("", tail.decode(errors="replace")).strip()
+        return without_chatter(tail.decode(errors="replace"))
 
     def failure(self) -> StartupError:
         """Why the output ended."""

@@ -1,6 +1,7 @@
 """`hpcfarm doctor`: one probe job, and a verdict on each step of its way."""
 
 import queue
+import re
 import sys
 import tempfile
 import textwrap
@@ -33,7 +34,7 @@ _REMEDIES = {
     "If it ended, its log says why: check python, setup, and that nodes see run_dir.",
     "reached master": "If the log shows that Python or a module is missing, correct python or setup. If it "
     "lists addresses, set address to a name of the submitting host that nodes reach, and ports to a range "
-    "that the firewall opens. If there is no log, set run_dir to a folder that nodes see.",
+    "that the firewall opens. If there is no log, the nodes do not see run_dir.",
     "ran a call": "Read the job's log with `hpcfarm logs`.",
 }
 
@@ -139,7 +140,7 @@ class _Probe:
         elif event.kind == "job_state" and event.text != self._last_news:
             self._last_news = event.text
             click.echo(f"{'':22}{event.text}")
-        elif event.kind == "job_ended" and "exit code" in data["reason"]:
+        elif event.kind == "job_ended" and re.search("exit (code|status)", data["reason"]):
             yield from self._passed("started", waited)
         elif event.kind == "worker_joined":
             self._cores = data["cores"]

@@ -53,7 +53,8 @@ def command(user: bool, print_only: bool, settings: dict[str, Any]) -> None:
     """
     given = check_settings(settings)
     name = given.pop("profile", None)
-    found = ask(detect, Settings(**from_variables(skip=given) | given | {"profile": None}))
+    variables = from_variables(skip=given | {"profile": name})
+    found = ask(detect, Settings(**variables, **given))
     name = name or found.scheduler
     if print_only:
         click.echo(profile_text(name, given, found), nl=False)

@@ -15,8 +15,8 @@ import shlex
 import time
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -42,7 +42,6 @@ from farmcore.schedulers.files import (
     remove_tickets,
     write_ticket,
 )
-from farmcore.schedulers.scripts import with_ticket
 from farmcore.settings import Settings
 
 _CANCEL_BATCH = 200
@@ -83,9 +82,6 @@ class BatchScheduler(DirectiveScheduler):
 
     index_separator: ClassVar[str] = ""
     """Between an array's id and a job's index."""
-
-    carries_ticket: ClassVar[bool] = False
-    """`run_submit` has the scheduler copy the ticket's file to the node, in private."""
 
     late_s: float = 30
     """How long a new job may be missing from listings."""
@@ -158,7 +154,7 @@ class BatchScheduler(DirectiveScheduler):
         path.chmod(0o700)
         name = self.job_name + "-command" * bool(request.command)
         self.pace()
-        with self._handed_over(request, script, path) as file:
+        with self.handed_over(request, script, path) as file:
             was_possible, self._strays_possible = self._strays_possible, True
             outcome = self.run_submit(request, name, file)
         found = re.findall(self.job_id, outcome.out, re.MULTILINE)
@@ -174,24 +170,6 @@ class BatchScheduler(DirectiveScheduler):
         raise SubmitError(
             f"{self.name} {problem}. {outcome}{self.advice(outcome)}\n\nThe script, {path}:\n{script}"
         )
-
-    @contextmanager
-    def _handed_over(self, request: JobRequest, script: str, path: Path) -> Iterator[Path]:
-        """The file to submit. A copy that carries the ticket lasts only until the scheduler has read it."""
-        if self.settings.shared_run_dir or self.carries_ticket or not request.ticket:
-            yield path
-            return
-        if leak := self.script_leak():
-            raise SubmitError(
-                f"shared_run_dir is false, but the farm's secret has no private way to the nodes: {self.name} "
-                f"{leak}. Set run_dir to a folder that the nodes see, or list them in hosts to use ssh"
-            )
-        copy = self.folder.write("ticket.sh", os.fsencode(with_ticket(script, request.ticket)))
-        copy.chmod(0o700)
-        try:
-            yield copy
-        finally:
-            copy.unlink()
 
     def is_job_limit(self, outcome: Outcome, count: int) -> bool:
         return bool(re.search(self.job_limit, outcome.text))
@@ -314,28 +292,11 @@ class BatchScheduler(DirectiveScheduler):
     def log_tail(self, job_id: str) -> str:
         if not (job := self._jobs.get(job_id)):
             return f"The log of job {job_id} is in {self.folder.logs}."
-        text = describe_log(log_path(self.folder, job.number), self._why_no_log())
+        text = describe_log(log_path(self.folder, job.number), self.why_no_log())
         with suppress(OSError):
             if lines := last_lines(job.output):
                 text += f"\nThe scheduler's own output, {job.output}, ends:\n{lines}"
         return text
-
-    def _why_no_log(self) -> str:
-        if self.carries_ticket or (self.returns_output and not self.settings.shared_run_dir):
-            return "Where the node does not see run_dir, the job's output comes back when it ends."
-        if not self.settings.shared_run_dir:
-            return "The node does not see run_dir. To keep the job's output there, name a file in directives."
-        try:
-            leak = self.script_leak()
-        except Unavailable:
-            leak = ""
-        other_way = (
-            f". There is no other way, as {self.name} {leak}" if leak else ", or shared_run_dir to false"
-        )
-        return (
-            "If it never appears, the job did not start, or its node does not see run_dir, where a worker "
-            f"reads the farm's secret. Set run_dir to a folder that the nodes see{other_way}."
-        )
 
     def close(self) -> None:
         remove_tickets(self.folder)

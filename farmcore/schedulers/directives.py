@@ -3,18 +3,21 @@
 import math
 import os
 import re
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+from farmcore.errors import SubmitError
 from farmcore.resources import Shape
 from farmcore.runs.folder import RunFolder
 from farmcore.schedulers.base import JobRequest, Scheduler, Unavailable
 from farmcore.schedulers.commands import Outcome, run_command
 from farmcore.schedulers.environment import job_environment
 from farmcore.schedulers.nodes import Node, fit
-from farmcore.schedulers.scripts import quote, render_script, ticket_source
+from farmcore.schedulers.scripts import quote, render_script, ticket_source, with_ticket
 from farmcore.settings import Settings
 
 NEVER = r"(?!)"
@@ -57,6 +60,9 @@ class DirectiveScheduler(Scheduler):
     tells_memory: ClassVar[bool] = False
     """A worker can see how much memory its job has. Otherwise the script says what was asked for."""
 
+    carries_ticket: ClassVar[bool] = False
+    """The scheduler itself copies the ticket's file to the node, in private."""
+
     returns_output: ClassVar[bool] = False
     """A job's output is copied back when it ends, so the node need not see where it goes."""
 
@@ -71,6 +77,7 @@ class DirectiveScheduler(Scheduler):
         self.directives(settings.shape())
         self._answers: dict[tuple[str, ...], str] = {}
         self._notes: set[str] = set()
+        self._nodes_after = 0.0
 
     def environment(self) -> dict[str, str]:
         """The variables of this scheduler's commands."""
@@ -112,16 +119,60 @@ class DirectiveScheduler(Scheduler):
         if not (request.settings.check_nodes and any(shape[:4])) or "queue" in replaced:
             return request
         unasked: dict[str, Any] = {_SIZES[name]: math.inf for name in replaced & _SIZES.keys()}
-        nodes = [node._replace(**unasked) for node in dict.fromkeys(self.nodes(shape))]
+        nodes = [node._replace(**unasked) for node in self._listed_nodes(shape)]
         shape, note = fit(shape, request.least, nodes, os.environ.get(self.queue_variable, ""))
         if note and note not in self._notes:
             self._notes.add(note)
             self.warn(note)
         return replace(request, shape=shape)
 
+    def _listed_nodes(self, shape: Shape) -> list[Node]:
+        """The listing may be slow, or come from a daemon that is down, where submitting works."""
+        if time.monotonic() >= self._nodes_after:
+            try:
+                return list(dict.fromkeys(self.nodes(shape)))
+            except Unavailable:
+                self._nodes_after = time.monotonic() + 600
+        return []
+
     def script_leak(self) -> str:
         """Who else could read a submitted script, or "" if it is private and so may carry the ticket."""
         return "does not say that it keeps a job's script private"
+
+    @contextmanager
+    def handed_over(self, request: JobRequest, script: str, path: Path) -> Iterator[Path]:
+        """The file to submit. A copy that carries the ticket lasts only until the scheduler has read it."""
+        if self.settings.shared_run_dir or self.carries_ticket or not request.ticket:
+            yield path
+            return
+        if leak := self.script_leak():
+            raise SubmitError(
+                f"shared_run_dir is false, but the farm's secret has no private way to the nodes: {self.name} "
+                f"{leak}. Set run_dir to a folder that the nodes see, or list them in hosts to use ssh"
+            )
+        copy = self.folder.write("ticket.sh", os.fsencode(with_ticket(script, request.ticket)))
+        copy.chmod(0o700)
+        try:
+            yield copy
+        finally:
+            copy.unlink()
+
+    def why_no_log(self) -> str:
+        """What to say, and advise, of a job whose log is not in the run folder."""
+        if self.carries_ticket or (self.returns_output and not self.settings.shared_run_dir):
+            return "Where the node does not see run_dir, the job's output comes back when it ends."
+        if not self.settings.shared_run_dir:
+            return "The node does not see run_dir. To keep the job's output there, name a file in directives."
+        leak = ""
+        with suppress(Unavailable):
+            leak = self.script_leak()
+        other_way = (
+            f". There is no other way, as {self.name} {leak}" if leak else ", or shared_run_dir to false"
+        )
+        return (
+            "If it never appears, the job did not start, or its node does not see run_dir, where a worker "
+            f"reads the farm's secret. Set run_dir to a folder that the nodes see{other_way}."
+        )
 
     def variables(self, request: JobRequest) -> dict[str, object]:
         """More variables for the template."""

@@ -47,6 +47,9 @@ class Local(ProcessScheduler):
             gpus=len(self._machine.gpu_ids),
         )
 
+    def hosts(self) -> list[str]:
+        return [self._machine.host]
+
     def submit(self, request: JobRequest) -> list[str]:
         workdir = request.settings.workdir
         if workdir and not os.path.isdir(workdir):

@@ -76,6 +76,7 @@ class PbsPro(BatchScheduler):
         return nodes if any(node.gpus for node in nodes) else [Node(*node[:2]) for node in nodes]
 
     def script_leak(self) -> str:
+        """qstat shows no script, and a node's copy is owner-only."""
         return ""
 
     def run_submit(self, request: JobRequest, name: str, script: Path) -> Outcome:
@@ -90,9 +91,12 @@ class PbsPro(BatchScheduler):
 
     def listing(self, wholes: Sequence[str]) -> dict[str, JobStatus]:
         found = {job_id: self._status(job) for job_id, job in self.attributes(wholes).items()}
-        for job_id, status in found.items():  # a held array's waiting jobs still show as queued
+        for (
+            job_id,
+            status,
+        ) in found.items():  # the jobs of an array that is held or moved still show as queued
             array = found.get(self.whole(job_id), status)
-            if status.state == "pending" and array.cause == "unstartable":
+            if status.state == "pending" and array.state == "ended":
                 found[job_id] = array
         return found
 

@@ -98,12 +98,10 @@ class Slurm(BatchScheduler):
         return nodes
 
     def script_leak(self) -> str:
-        is_stored = re.search(
-            r"(?m)^AccountingStoreFlags.*job_script", self.ask("scontrol", "show", "config")
-        )
-        return (
-            "keeps scripts in this site's accounting (AccountingStoreFlags=job_script)" if is_stored else ""
-        )
+        configuration = self.ask("scontrol", "show", "config")
+        if re.search(r"(?m)^AccountingStoreFlags.*job_script", configuration):
+            return "keeps scripts in this site's accounting (AccountingStoreFlags=job_script)"
+        return "" if configuration else super().script_leak()
 
     def run_submit(self, request: JobRequest, name: str, script: Path) -> Outcome:
         array = [f"--array=1-{request.count}"] if request.count > 1 else []

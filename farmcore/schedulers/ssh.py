@@ -22,7 +22,7 @@ from farmcore.schedulers.logins import RECHECK_S, SSH_FAILED, STARTED, Logins, k
 from farmcore.schedulers.processes import ProcessScheduler, wait_until
 from farmcore.schedulers.scripts import quote, render_script
 from farmcore.settings import Settings
-from farmcore.ssh import is_denial
+from farmcore.ssh import is_denial, without_chatter
 
 
 class _Place(NamedTuple):
@@ -164,6 +164,9 @@ class SshPool(ProcessScheduler):
     def _has_started(self, job_id: str) -> bool:
         with open(log_path(self.folder, self.children[job_id].job), "rb") as log:
             return STARTED.encode() in log.read(1 << 16)
+
+    def log_tail(self, job_id: str) -> str:
+        return without_chatter(super().log_tail(job_id))
 
     def find_jobs(self) -> list[str]:
         found = self._logins.find(self._hosts)

@@ -24,8 +24,10 @@ class Torque(PbsPro):
     history_flags = ()  # here -x means XML
 
     def script_leak(self) -> str:
-        is_logged = re.search(r"(?i)record_job_script = t", self.ask("qstat", "-B", "-f"))
-        return "logs scripts at this site (record_job_script)" if is_logged else ""
+        server = self.ask("qstat", "-B", "-f")
+        if re.search(r"(?i)record_job_script = t", server):
+            return "logs scripts at this site (record_job_script)"
+        return "" if server else "does not say whether this site logs scripts"
 
     def named(self, name: str) -> list[str]:
         """The jobs of an array are named NAME-INDEX, which `qselect -N NAME` would miss."""

@@ -35,6 +35,7 @@ def test_a_banner_and_a_slow_start_do_no_harm(ssh, delay_s):
             LoginRefused,
         ),  # a jump host
         (f"{UNGREETED} 10.0.0.1 port 22", Unreachable),
+        ("Connection to login closed by remote host.", StartupError),
         ("ssh: Could not resolve hostname login", Unreachable),
     ],
 )
@@ -42,7 +43,7 @@ def test_exit_255_fails_at_once_with_what_ssh_said(ssh, said, kind):
     ssh.behave(f"echo '{said}' >&2; exit 255")
     with pytest.raises(kind) as caught:
         echo(ssh.settings)
-    assert said in str(caught.value)
+    assert type(caught.value) is kind and said in str(caught.value)
     assert ssh.logins() == ["login"]
 
 

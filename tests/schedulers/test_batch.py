@@ -114,6 +114,13 @@ def test_the_job_of_a_submit_that_timed_out_is_cancelled_and_no_other(site, call
     assert calls("scancel") == ["scancel 7_1 7_2"]
 
 
+def test_a_listing_of_nodes_that_fails_holds_up_no_job(site, calls):
+    site.stub("sinfo", f"echo '{TIMED_OUT}' >&2; exit 1")
+    scheduler = site.scheduler(cores=2)
+    assert all(scheduler.submit(request(scheduler, first_job=number)) for number in (1, 2))
+    assert len(calls("sinfo")) == 1
+
+
 def test_500_jobs_cost_one_query(site, calls):
     scheduler = site.scheduler()
     ids = scheduler.submit(request(scheduler, 500))

@@ -17,7 +17,7 @@ def example(holding):
 
 def test_the_profile_and_the_template_shape_the_script(site):
     (site.path / "hpcfarm.toml").write_text(example("profiles.cluster"))
-    (site.path / "slurm.j2").write_text(example("extends"))
+    (site.path / "slurm.j2").write_text(example("renice"))
     scheduler = site.scheduler(**Farm(profile="cluster", memory="1GB").settings.given())
     script = scheduler.script(request(scheduler))
     assert "--cpus-per-task=8\n#SBATCH --qos=long\n#SBATCH --mem-per-cpu=2G\n" in script
@@ -41,6 +41,7 @@ def test_the_users_own_commands(site):
 
 def test_the_plug_in(site, monkeypatch):
     (site.path / "hpcfarm_spooler.py").write_text(example("class Spooler"))
+    (site.path / "spooler.j2").write_text(example("#SPOOL --cores"))
     (site.path / "spooler-1.dist-info").mkdir()
     (site.path / "spooler-1.dist-info/METADATA").write_text("Name: spooler\n")
     entry_point = example("entry-points").splitlines()[1].replace('"', "")
@@ -54,6 +55,7 @@ def test_the_plug_in(site, monkeypatch):
         remove) kill $2; : >queue;;
         esac""",
     )
-    with Farm(scheduler="spooler", max_jobs=1) as farm:
+    with Farm(scheduler="spooler", max_jobs=1, cores=2) as farm:
         assert farm.submit(calls.square, 3).result(120) == 9
     assert (site.path / "queue").read_text() == ""
+    assert "\n#SPOOL --cores 2\n" in Path(farm.status().folder, "job-1.sh").read_text()

@@ -1,3 +1,5 @@
+import os
+
 import psutil
 import pytest
 
@@ -47,3 +49,11 @@ def test_a_wrong_path_is_named(site, setting):
     scheduler = site.scheduler(**{setting: "/no/such/place"})
     with pytest.raises(SubmitError, match="/no/such/place"):
         scheduler.submit(request(scheduler))
+
+
+def test_on_hosts_knows_this_machine_before_any_work(site):
+    farm, _ = site.farm(cores=1)
+    with farm:
+        assert farm.on_hosts(abs, -1) == {os.uname().nodename: 1}
+        assert farm.submit(abs, -2).result(60) == 2
+        assert farm.on_hosts(abs, -3) == {os.uname().nodename: 3}

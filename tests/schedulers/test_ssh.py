@@ -55,12 +55,13 @@ def test_jobs_keep_to_the_limits_unless_their_host_is_named(site):
 
 
 @on("ssh")
-def test_a_refused_login_fails_at_once_and_is_not_tried_again(site):
-    site.command("ssh", "echo >>tries; echo 'me@alpha: Permission denied (publickey).' >&2; exit 255")
+@pytest.mark.parametrize("said", ["me@alpha: Permission denied", "Connection closed by 10.0.0.1 port 22"])
+def test_a_refused_login_fails_at_once_and_is_not_tried_again(site, said):
+    site.command("ssh", f"echo >>tries; echo '{said}' >&2; exit 255")
     farm, _ = site.farm(hosts="alpha")
     with farm:
         for _ in range(2):
-            with pytest.raises(FarmError, match=r"Permission denied \(publickey\)"):
+            with pytest.raises(FarmError, match=said):
                 farm.submit(calls.square, 2).result(60)
     assert (site.path / "tries").read_text() == "\n"
     (site.path / "bin/ssh").unlink()

@@ -103,3 +103,8 @@ def test_importing_the_settings_imports_no_library():
     imported = {name.split(".")[0] for name in subprocess.getoutput(f"{sys.executable} -c '{code}'").split()}
     assert imported - sys.stdlib_module_names == {"farmcore"}
     assert "tomllib" not in imported
+
+
+def test_an_option_of_calls_is_sent_where_it_belongs():
+    with pytest.raises(TypeError, match="give it to its run, map or options"):
+        Settings.load(retries=3)
