@@ -226,9 +226,8 @@ class Desk:
         finally:
             self._is_shut_down = True
             self.cancel()
-            self.send(
-                m.Quit()
-            )  # directly, and with no endless wait for our thread: a callback may be stuck on it
+            # Directly, and with no endless wait for our thread: a callback may be stuck on it.
+            self.send(m.Quit())
             if self._master and threading.current_thread() is not self._thread:
                 self._master.join()
                 self._has_ended.wait(5)

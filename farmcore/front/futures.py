@@ -165,9 +165,10 @@ class SubmitStream(Stream):
                 if entry is None:
                     continue
                 try:
-                    entry[0].set_exception(errors[place]) if place in errors else entry[0].set_result(
-                        values[place]
-                    )
+                    if place in errors:
+                        entry[0].set_exception(errors[place])
+                    else:
+                        entry[0].set_result(values[place])
                 except BaseException:  # `Future` lets a callback's SystemExit through
                     logger.exception("A future's callback failed")
 

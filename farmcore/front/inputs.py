@@ -70,9 +70,8 @@ class Inputs:
     def _read_rows(self, rows: Any) -> int:
         if _is_frame(rows):
             _check_unique(list(rows.columns), "the columns of rows")
-            self._table = {
-                name: rows[name].to_list() for name in rows.columns
-            }  # each column keeps its own type
+            # By column, so that each keeps its own type.
+            self._table = {name: rows[name].to_list() for name in rows.columns}
             return len(rows)
         if isinstance(rows, Mapping):
             raise TypeError(

@@ -74,9 +74,8 @@ class Calls:
         if done.is_last:
             self._end(chunk)
         if done.n_failed and stream.spec.stop_on_error:
-            if (
-                done.stop > stop
-            ):  # the failure may lie in the part that was taken back, where the front end won't look
+            # The failure may lie in the part that was taken back, where the front end won't look.
+            if done.stop > stop:
                 self.stop(
                     stream,
                     "CallsFailed",

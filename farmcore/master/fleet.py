@@ -93,9 +93,8 @@ class Fleet:
             memory_bytes=join.memory_bytes or shape.memory_bytes,
             gpus=join.gpus,
         )
-        if (
-            shape.gpus and not join.gpus
-        ):  # the scheduler has not said which, so the slots see what the job sees
+        if shape.gpus and not join.gpus and books.policy.is_queued:
+            # The scheduler has not said which, so the slots see what the job sees.
             granted = granted._replace(gpus=shape.gpus)
         memory_bytes = granted.memory_bytes or math.inf
         worker = Worker(
@@ -105,6 +104,7 @@ class Fleet:
         if not job.has_joined:
             self._first_worker(job, join)
         job.workers.add(worker)
+        pool.up_since = pool.up_since if pool.n_cores else books.now
         pool.n_cores += granted.cores
         pool.cores_per_job = sum(each.granted.cores for each in job.workers)
         sizes = {"cores": granted.cores, "memory_bytes": granted.memory_bytes, "gpus": granted.gpus}
@@ -238,9 +238,8 @@ class Fleet:
         assert status.state != "ended"
         if "suspended" in (job.state, status.state):
             job.running_since = None
-            for (
-                worker
-            ) in job.workers:  # a suspended job keeps its calls, and has a whole lease when it resumes
+            # A suspended job keeps its calls, and has a whole lease when it resumes.
+            for worker in job.workers:
                 worker.cut_off_at = None if worker.cut_off_at is None else now
                 self._dispatch.wake(worker)
         if status.state == "running":
@@ -254,7 +253,7 @@ class Fleet:
 
     def _ended(self, job: Job, status: JobStatus, log: str) -> None:
         reason = status.reason or "it ended"
-        if status.exit_code:
+        if status.exit_code and f"status {status.exit_code}" not in reason:
             reason += f", exit code {status.exit_code}"
         if status.cause == "memory":
             asked = job.pool.shape.memory_bytes

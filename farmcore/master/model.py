@@ -249,6 +249,8 @@ class Pool:
     open: dict[Worker, None] = field(default_factory=dict)
     """The workers with a free core, the most recently used last."""
     n_cores: int = 0
+    up_since: float = 0
+    """Since when it has had any."""
     cores_per_job: int = 0
     """As last seen; the shape may not say."""
     has_joined: bool = False

@@ -12,7 +12,9 @@ from farmcore.resources import Shape
 _WORTH_S = 10
 """A queued job is worth asking for if it would have this much work."""
 _FIRST_JOBS = 8
-"""For calls of unknown length. The number doubles with every `_WORTH_S` in which none finishes."""
+"""Until calls prove long, the number only doubles with every `_WORTH_S`: a slot's first, cold call can mislead."""
+_QUEUED_S = 60
+"""The same while no job has started: the longer the queue, the more it costs to wait in it twice."""
 _TURN_S = 600
 """Where jobs of different shapes must take turns under the caps, a pool's only job may stay for so long."""
 
@@ -125,11 +127,21 @@ class Scaling:
             n_jobs += self._lanes_wanted(stream) / max(1, min(fits))
             if n_jobs >= self.books.policy.max_jobs:
                 break
-        if self.books.policy.is_queued and not any(stream.pace.mean_s for stream in pool.queue):
-            waited_s = self.books.now - min(stream.waiting_since for stream in pool.queue)
-            n_up = len(pool.jobs) - len(pool.starting)
-            n_jobs = min(n_jobs, max(1, _FIRST_JOBS * 2 ** min(20, waited_s // _WORTH_S) - n_up))
+        if self.books.policy.is_queued and not any(map(self._has_long_calls, pool.queue)):
+            n_jobs = min(n_jobs, self._ramp(pool))
         return math.ceil(n_jobs - 1e-9)
+
+    def _ramp(self, pool: Pool) -> float:
+        """The most new jobs for calls that have not proved long."""
+        since, step_s = min(stream.waiting_since for stream in pool.queue), _QUEUED_S
+        if pool.n_cores:
+            since, step_s = max(since, pool.up_since), _WORTH_S
+        n_up = len(pool.jobs) - len(pool.starting)
+        return max(1, _FIRST_JOBS * 2 ** min(20, (self.books.now - since) // step_s) - n_up)
+
+    def _has_long_calls(self, stream: Stream) -> bool:
+        silent_s = self.books.now - stream.progress_at if stream.chunks and stream.pace.mean_s else 0
+        return max(stream.pace.mean_s, silent_s) >= _WORTH_S
 
     def _lanes_wanted(self, stream: Stream) -> float:
         now, backlog = self.books.now, math.ceil(stream.backlog / (stream.spec.chunk_size or 1))

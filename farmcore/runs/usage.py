@@ -68,7 +68,7 @@ def _spare_memory(totals: Totals) -> str:
     enough_gb = math.ceil(1.5 * peak / _GB)
     if request < 2 * enough_gb * _GB or not peak:
         return ""
-    return f'memory="{enough_gb}GB" would do for the jobs that asked for {format_size(request)}.'
+    return f"{enough_gb} GB of memory would do for the jobs that asked for {format_size(request)}."
 
 
 def _idle_cores(totals: Totals) -> str:

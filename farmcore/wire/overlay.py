@@ -69,9 +69,8 @@ class CodeState:
             if (module, name) in _originals:
                 setattr(owner, attribute, _originals[module, name])
             return
-        with suppress(
-            Exception
-        ):  # an equal value is left alone, since it may be a sentinel or have other names
+        # An equal value is left alone, since it may be a sentinel or have other names.
+        with suppress(Exception):
             here = pickled_global(module, name)
             if data in (here, digest(here)):
                 return

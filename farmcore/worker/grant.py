@@ -124,7 +124,7 @@ def _rank() -> _Given:
     if not _number("SLURM_GPUS_PER_TASK") or "OMPI_COMM_WORLD_SIZE" in os.environ:
         gpu_ids = gpu_ids[index::count]
     cores = _number("SLURM_CPUS_PER_TASK") or max(1, (node.cores or usable().cores) // count)
-    return _Given(cores, node.memory_bytes // count, gpu_ids)
+    return _Given(cores, (node.memory_bytes or usable().memory_bytes) // count, gpu_ids)
 
 
 def _tasks_on_node() -> int:

@@ -68,9 +68,8 @@ def run_shell(
             if echo:
                 sys.stdout.write(text)
     if abs(process.returncode) % 128 == signal.SIGTERM:
-        time.sleep(
-            0.3
-        )  # if the whole job is being ended, let the supervisor say so: the command did not fail
+        # If the whole job is being ended, let the supervisor say so: the command did not fail.
+        time.sleep(0.3)
     return ShellResult(command, process.returncode, os.uname().nodename, tail)
 
 

@@ -55,13 +55,14 @@ def trip(tool):
 
 
 def common(tool):
-    """MB/s, counting 200 MB for each slot, and the MB that all processes together grow by."""
+    """MB/s, counting 200 MB for each slot; the MB that the workers grow by; and that with the caller's."""
     import numpy
     import psutil
 
     def memory():
         me = psutil.Process()
-        return sum(each.memory_full_info().pss for each in (me, *me.children(recursive=True))) / 1e6
+        own, *workers = (each.memory_full_info().pss / 1e6 for each in (me, *me.children(recursive=True)))
+        return numpy.array([sum(workers), own + sum(workers)])
 
     tool.broadcast(numpy.ones(100_000))
     data, times, grown = numpy.ones(25_000_000), [], []
@@ -76,7 +77,7 @@ def common(tool):
 
         times.append(seconds(lambda: tool.broadcast(data), is_right, 1))
         grown.append(memory() - before)
-    return 1600 / statistics.median(times), grown[0]
+    return 1600 / statistics.median(times), *grown[0]
 
 
 def results(tool):
@@ -162,7 +163,8 @@ ROWS = {
     "trip": [("One call's round trip", "ms", "lower", {"Parsl": 2, "executorlib": 1 / 1.5})],
     "common": [
         ("200 MB of common data to 8 slots", "MB/s", "higher", {"Dask": 1}),
-        ("The memory that this takes, over all processes", "MB", "lower", {"Dask": 3}),
+        ("The memory that this takes on the workers", "MB", "lower", {"Dask": 3}),
+        ("The same, with that of the calling process", "MB", "lower", {"Dask": 3}),
     ],
     "results": [("100 results of 8 MB", "MB/s", "higher", {"Dask": 1})],
     "shell": [("8,000 shell commands", "commands/s", "higher", {"Parsl": 2, "HyperQueue": 2})],

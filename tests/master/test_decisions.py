@@ -1,6 +1,7 @@
 """Chunk sizes, scaling and leases, against a clock that is told."""
 
 import heapq
+import itertools
 
 import pytest
 
@@ -73,6 +74,14 @@ def test_short_calls_share_a_few_jobs_and_long_ones_go_wide(call_s, fewest, most
     if call_s < 1:
         simulate(world, lambda _: call_s, start_s=3)
     assert fewest <= len(world.submitted) <= most
+
+
+@pytest.mark.parametrize("queue_s", [1, 50])
+def test_neither_cold_first_calls_nor_a_wait_in_the_queue_floods_it(queue_s):
+    world, n_started = World(ordinary=Shape(cores=1), max_jobs=500), itertools.count()
+    world.open(600)
+    simulate(world, lambda _: 2 if next(n_started) < 8 else 0.005, start_s=queue_s)
+    assert len(world.submitted) <= 12
 
 
 @pytest.mark.parametrize("large_cores", [3, 8])
