@@ -1,6 +1,7 @@
 """Turn Snakemake's jobs into calls on a farm."""
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from snakemake.exceptions import WorkflowError
@@ -10,10 +11,12 @@ from farmcore import CallFuture, Farm, FarmError, Options, Resources, Settings, 
 from snakemake_executor_plugin_hpcfarm import internals, node
 from snakemake_executor_plugin_hpcfarm.flags import PATHS, farm_arguments
 from snakemake_executor_plugin_hpcfarm.news import News
+from snakemake_executor_plugin_hpcfarm.node import warm
 from snakemake_executor_plugin_hpcfarm.plans import Planner
 from snakemake_executor_plugin_hpcfarm.reporter import Flight, Reporter
 from snakemake_executor_plugin_hpcfarm.salvage import Salvage
 from snakemake_executor_plugin_hpcfarm.sizing import ON_THIS_MACHINE, Sizing
+from snakemake_executor_plugin_hpcfarm.tasks import Fork
 from snakemake_executor_plugin_hpcfarm.variables import Changes
 
 if TYPE_CHECKING:
@@ -33,6 +36,7 @@ class Dispatcher:
         self._arguments = farm_arguments(executor.executor_settings)
         self._typed: dict[str, Any] = {}
         self._farm: Farm | None = None
+        self._slot_setup: Callable[[], None] | None = None
         self._options = functools.lru_cache(maxsize=1024)(self._new_options)
         self._say_once = functools.cache(lambda text: self._logger.info(f"hpcfarm: {text}."))
         path, why = self._lift_ceilings()
@@ -63,6 +67,7 @@ class Dispatcher:
         try:
             self._reporter.stop()
         finally:
+            self._news.is_ending = True
             if self._reporter.flights:
                 farm.cancel()
             farm.shutdown(cancel_futures=True)
@@ -91,15 +96,15 @@ class Dispatcher:
         defaults: dict[str, Any] = {"progress": False}
         if self._scheduler not in _WITHOUT_QUEUE:
             defaults["max_jobs"] = self._settings.allowed_jobs(self._workflow.resource_settings.nodes)
-        self._reporter = Reporter(self._executor, self._say_once)
+        self._reporter, self._news = Reporter(self._executor, self._say_once), News(self._logger)
         try:
             self._farm = Farm(**{name: defaults[name] for name in defaults.keys() - given}, **self._arguments)
-            self._farm.subscribe(News(self._logger))
-            most_cores = self._farm.largest().cores
+            self._farm.subscribe(self._news)
+            largest = self._farm.largest()
         except (FarmError, ValueError) as error:
             raise WorkflowError(f"hpcfarm: {error}") from None
         scheduler = self._scheduler or self._farm.status().scheduler
-        self._sizing = Sizing(scheduler, most_cores, self._settings.cores or 1, self._typed, self._logger)
+        self._sizing = Sizing(scheduler, largest, self._settings.cores or 1, self._typed, self._say_once)
         self._sizing.check(self._workflow.dag.needrun_jobs())
 
     def _register(self, job: Any, changes: Changes) -> tuple[Flight, Resources] | None:
@@ -117,9 +122,11 @@ class Dispatcher:
         return Flight(job, task, self._planner.required(job), salvage), wanted
 
     def _submit(self, flight: Flight, wanted: Resources) -> None:
-        job = flight.job
+        job, task = flight.job, flight.task
+        if not self._slot_setup and isinstance(task.way, Fork):
+            self._slot_setup = functools.partial(warm.prepare, task, task.way, self._executor.cores)
         try:
-            future = self._options(job.name, wanted, job.priority).submit(node.run, flight.task)
+            future = self._options(job.name, wanted, job.priority).submit(node.run, task)
         except (ValueError, FarmError) as error:
             (future := CallFuture()).set_exception(error)
         self._reporter.follow(flight, future)
@@ -127,4 +134,6 @@ class Dispatcher:
     def _new_options(self, label: str, wanted: Resources, priority: float) -> Options:
         assert self._farm
         # Snakemake owns retries: it cleans up after the failed attempt, and recomputes the resources.
-        return self._farm.options(label=label, needs=wanted, priority=priority, retries=0)
+        return self._farm.options(
+            label=label, needs=wanted, priority=priority, retries=0, slot_setup=self._slot_setup
+        )

@@ -15,10 +15,14 @@ class News:
     def __init__(self, logger: Any) -> None:
         self._logger = logger
         self._last_told = 0.0
+        self.is_ending = False
+        """Then only warnings are told, not the end of each job."""
 
     def __call__(self, event: Event) -> None:
         if event.kind in _WARNED:
             self._logger.warning(f"hpcfarm: {event.text}")
+        elif self.is_ending or event.data.get("state") == "running":  # its worker joins, which says more
+            return
         elif event.kind in _TOLD:
             self._logger.info(f"hpcfarm: {event.text}")
             self._last_told = event.time

@@ -90,7 +90,9 @@ class Planner:
         return self._fork(job, cores, None), f"in a fork of a warm Snakemake, because {why}"
 
     def _plain(self, job: Any, cores: int, has_journal: bool) -> Plain:
-        options = shlex.join([*self._options(cores), "--quiet", "progress", "rules", "host"])
+        options = shlex.join(
+            [*self._options(), "--cores", str(cores), "--quiet", "progress", "rules", "host"]
+        )
         command = self._requote(self._executor.format_job_exec(job))
         if has_journal:
             command = command.replace('"$0" -m snakemake ', f'"$0" -m {internals.__name__}.groups "$1" ', 1)
@@ -98,7 +100,8 @@ class Planner:
 
     def _fork(self, job: Any, cores: int, shell: Shell | None) -> Fork:
         return Fork(
-            argv=(*self._argv, *self._options(cores)),
+            argv=self._argv,
+            cores=cores,
             targets=[(spec.rulename, dict(spec.wildcards_dict)) for spec in job.get_target_spec()],
             attempt=job.attempt,
             group_id=job.jobid if job.is_group() else None,
@@ -109,8 +112,8 @@ class Planner:
             shell=shell,
         )
 
-    def _options(self, cores: int) -> list[str]:
-        options = ["--cores", str(cores), "--scheduler", "greedy"]
+    def _options(self) -> list[str]:
+        options = ["--scheduler", "greedy"]
         # Only these outrank a rule's `retries:`, which the node would otherwise use up as well.
         options += ["--preemptible-rules", "--preemptible-retries", "0"]
         # Snakemake leaves this out, and its job would then follow a `workdir:` that the user has overridden.
@@ -127,7 +130,8 @@ class Planner:
         """What all jobs' commands have in common."""
         general = self._workflow.spawned_job_args_factory.general_args(self._executor.common_settings)
         mode = "--mode", ExecMode.REMOTE.item_to_choice()
-        return "--snakefile", self._executor.get_snakefile(), *shlex.split(self._requote(general)), *mode
+        snakefile = "--snakefile", self._executor.get_snakefile()
+        return *snakefile, *shlex.split(self._requote(general)), *mode, *self._options()
 
     def _requote(self, command: str) -> str:
         """Snakemake quotes `--config` for Python, so a shell would choke on or expand some values."""

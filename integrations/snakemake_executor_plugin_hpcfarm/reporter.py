@@ -23,7 +23,7 @@ from snakemake_executor_plugin_hpcfarm.files import POLL_S, unseen
 from snakemake_executor_plugin_hpcfarm.salvage import Salvage
 from snakemake_executor_plugin_hpcfarm.tasks import Outcome, Task
 
-_BEFORE_START = ValueError, SubmitError, StartupError
+_BEFORE_START = ValueError, FileNotFoundError, SubmitError, StartupError
 _TAIL_LINES = 25
 
 
@@ -47,6 +47,7 @@ class Reporter:
         self._executor, self._say = executor, say
         self._ended: queue.SimpleQueue[tuple[Flight, Future[Outcome]] | None] = queue.SimpleQueue()
         self._late: list[Flight] = []
+        self._last_error = ""
         self.flights: set[Flight] = set()
         self._thread = threading.Thread(target=self._run, name="hpcfarm-reporter", daemon=True)
         self._thread.start()
@@ -83,7 +84,10 @@ class Reporter:
         if future.cancelled():
             flight.failure = "The farm cancelled the job."
         elif error := future.exception():
-            flight.failure = f"{type(error).__name__}: {error}"
+            text = f"{type(error).__name__}: {error}"
+            # A refused script or a dead job's log fails every job that waited, and is worth reading once.
+            flight.failure = text.partition("\n")[0] if text == self._last_error else text
+            self._last_error = text
             flight.may_have_started = not isinstance(error, _BEFORE_START)
             if re.search(r"memory|walltime|time limit", flight.failure):
                 flight.failure += "\n        A rule asks for memory with mem_mb, and for time with runtime."

@@ -1,8 +1,9 @@
 """Keep through a failure every file that the local executor would keep.
 
 Told that a job failed, Snakemake deletes all its outputs: also those of a group's finished members, and the
-old ones of jobs that never started. Finished members are therefore reported as a job that succeeded. The others
-are spared, which leaves their outputs marked as incomplete, so that no later run takes them for up to date.
+old ones of jobs that never started. Finished members are therefore reported as a job that succeeded, and the
+others are spared that clean-up. Unless it is certain that they never started, their outputs stay marked as
+incomplete, so that no later run takes them for up to date.
 """
 
 import os
@@ -24,7 +25,7 @@ class Salvage:
     def __init__(self, job: Any, workflow: Any) -> None:
         self._job, self._workflow = job, workflow
         self._updates = Updates(members(job), workflow.persistence)
-        self._old = {} if job.is_group() else _stamps(job)
+        self._old = _stamps(job)
 
     def succeeded(self) -> None:
         self._updates.discard()
@@ -36,14 +37,19 @@ class Salvage:
 
     def failed(self, notes: str, outcome: Outcome | None, may_have_started: bool) -> tuple[Any, Any]:
         """What to report as a success, if anything, and what as the failure."""
-        finished, spared = self._progress(notes, outcome) if may_have_started else ([], members(self._job))
+        if may_have_started or self._old != _stamps(self._job):
+            finished, doubtful, unstarted = self._progress(notes, outcome)
+        else:
+            finished, doubtful, unstarted = [], [], members(self._job)
         if finished and self._job.restart_times >= self._job.attempt and self._is_stranded(finished):
-            finished, spared = [], finished + spared
+            finished, doubtful = [], finished + doubtful
         self._updates.release(finished)
-        self._updates.restore_for_snakemake(spared)
-        for member in spared:
-            internals.spare(member)
+        self._updates.restore_for_snakemake(spared=doubtful + unstarted)
+        for member in doubtful:
+            internals.spare(member, unmark=False)
             _unprotect(member)
+        for member in unstarted:
+            internals.spare(member, unmark=self._job.attempt == 1)
         if not finished:
             return None, self._job
         from snakemake_executor_plugin_hpcfarm.internals.groups import split
@@ -53,9 +59,9 @@ class Salvage:
     def _progress(self, notes: str, outcome: Outcome | None) -> Progress:
         job = self._job
         if not job.is_group():  # a job begins by removing its old outputs
-            return Progress([], [job] if self._old and self._old == _stamps(job) else [])
+            return Progress([], [job] if self._old and self._old == _stamps(job) else [], [])
         text = outcome.journal if outcome else journal.take(notes) if os.path.isabs(notes) else ""
-        return journal.progress(text, list(job), is_whole=outcome is not None and outcome.returncode == 1)
+        return journal.progress(text, list(job), is_whole=bool(notes and outcome and outcome.returncode == 1))
 
     def _is_stranded(self, finished: list[Any]) -> bool:
         """Whether the rest needs a file that stayed on the node, where its next attempt may not run."""
@@ -65,7 +71,7 @@ class Salvage:
 
 def _stamps(job: Any) -> dict[str, tuple[int, int]]:
     stamps = {}
-    for file in job.output:
+    for file in (file for member in members(job) for file in member.output):
         if not file.flags.get("update"):
             with suppress(OSError):
                 info = os.lstat(file)

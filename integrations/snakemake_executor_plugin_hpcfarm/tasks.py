@@ -34,9 +34,10 @@ class Shell(NamedTuple):
 
 
 class Fork(NamedTuple):
-    """A job for a process that has parsed the Snakefile with `argv`."""
+    """A job for a process that has parsed the Snakefile with `argv` and `cores`."""
 
     argv: tuple[str, ...]
+    cores: int
     targets: list[tuple[str, dict[str, str]]]
     """Rules, each with its wildcards."""
     attempt: int

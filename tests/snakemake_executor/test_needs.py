@@ -1,3 +1,5 @@
+from dataclasses import MISSING
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -7,6 +9,8 @@ from snakemake.exceptions import WorkflowError
 from farmcore import Resources
 from snakemake_executor_plugin_hpcfarm.needs import needs
 from snakemake_executor_plugin_hpcfarm.sizing import Sizing
+
+ANY = SimpleNamespace(cores=-1)
 
 
 @pytest.mark.parametrize(
@@ -70,11 +74,11 @@ def test_the_rest_is_refused_by_name(name, value, remedy):
 
 def test_the_slurm_plugins_flags_and_resources_depend_on_the_scheduler():
     job = SimpleNamespace(resources={"_cores": 1, "constraint": "avx2"}, is_group=lambda: False)
-    slurm = Sizing("slurm", -1, 1, {"slurm_qos": "long", "slurm_reservation": None}, None)
+    slurm = Sizing("slurm", ANY, 1, {"slurm_qos": "long", "slurm_partition_config": MISSING}, None)
     assert slurm.of(job).directives == ("--constraint=avx2", "--qos=long")
     with pytest.raises(
         ValueError, match=r"constraint is for Slurm, but the scheduler is sge.*hpcfarm_profile"
     ):
-        Sizing("sge", -1, 1, {}, None).of(job)
+        Sizing("sge", ANY, 1, {}, None).of(job)
     with pytest.raises(WorkflowError, match="--slurm-partition-config"):
-        Sizing("slurm", -1, 1, {"slurm_partition_config": "partitions.yaml"}, None)
+        Sizing("slurm", ANY, 1, {"slurm_partition_config": Path("partitions.yaml")}, None)

@@ -42,7 +42,7 @@ def test_a_profile_gives_settings_and_the_users_scheduling_is_kept(tmp_path):
         "executor: hpcfarm\njobs: 1\nscheduler: ilp\nmax-jobs-per-timespan: 100/1s\n"
         "hpcfarm-scheduler: local\nhpcfarm-cores: 1\nhpcfarm-progress: false\nhpcfarm-path: plain\n"
         "hpcfarm-env: {A: from a table}\nhpcfarm-setup: [B=listed, export B]\n"
-        "default-resources: {slurm_partition: short, runtime: 60}\n"
+        "default-resources: {slurm_partition: short, runtime: 60, mem_mb: 99000000, gpu: 99}\n"
     )
     log = snakemake(folder, "high/1", "low/1", "--profile", "site")
     assert (folder / "order").read_text() == "from a table listed\n" * 2

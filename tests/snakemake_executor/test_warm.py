@@ -24,7 +24,7 @@ rule say:
 """
 
 
-ARGV = "--cores", "1", "--mode", "remote", "--scheduler", "greedy", "--nolock", "--no-hooks"
+ARGV = "--mode", "remote", "--scheduler", "greedy", "--nolock", "--no-hooks"
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,7 @@ def run_jobs(slot, tmp_path):
     def run(top, said, between=lambda: None):
         (tmp_path / "Snakefile").write_text(SNAKEFILE.format(top=top, said=said))
         for n in "012":
-            fork = Fork(ARGV, [("say", {"n": n})], 1, None, [], [])
+            fork = Fork(ARGV, 1, [("say", {"n": n})], 1, None, [], [])
             outcome = slot.submit(
                 node.run, Task(fork, str(tmp_path), Changes({}, {}), [], [], 1, "")
             ).result()
@@ -95,7 +95,7 @@ def test_a_command_runs_directly_only_if_the_node_renders_the_same(slot, tmp_pat
     (tmp_path / "Snakefile").write_text(f"config['host'] = 'login'\n{top}\n{rule}")
     command = "set -euo pipefail;  echo login $HOST >> out"
     shell = Shell(command, shutil.which("bash"), str(tmp_path), 1, "", None, {"out": False})
-    fork = Fork((*ARGV, "--force", "--directory", str(tmp_path)), [("say", {})], 1, None, [], [], shell)
+    fork = Fork((*ARGV, "--force", "--directory", str(tmp_path)), 1, [("say", {})], 1, None, [], [], shell)
     changes = Changes({"PATH": f"{os.environ['PATH']}:tools", "HOST": ""}, {})
     for _ in range(2):
         outcome = slot.submit(node.run, Task(fork, str(tmp_path), changes, [], [], 1, "")).result()

@@ -23,6 +23,7 @@ _EXPECTED = {
     "snakemake.deployment.conda:Conda.shellcmd": "env_address cmd bin_path",
     "snakemake.jobs:Job.is_pipe_or_service_input": "path dependencies pipe_or_service_output",
     "snakemake.jobs:Job.prepare": "remove_existing_output tmpdir backup_output is_shadow",
+    "snakemake.persistence:PersistenceBase.cleanup_metadata": "_unmark_incomplete _get_key",
     "snakemake.resources:Resource.evaluate": "raw _evaluator",
     "snakemake.shell:shell.__new__": "_get_process_prefix _process_suffix conda_block_conflicting_envvars",
     "snakemake.workflow:Workflow.__post_init__": "_snakemake_tmp_dir",
@@ -52,10 +53,21 @@ def problem() -> str:
     return ""
 
 
-def spare(job: Any) -> None:
-    """Skip the clean-up after this job's failure: its outputs stay, and stay marked as incomplete."""
+def spare(job: Any, unmark: bool) -> None:
+    """Skip the clean-up after this job's failure, so that its outputs stay.
+
+    `unmark` takes back the marks of incompleteness that submitting it set, unless they may be older than that.
+    """
 
     async def skip(*_: Any, **__: Any) -> None:
         del job.postprocess
+        workflow = job.dag.workflow
+        if unmark and not problem() and not _may_have_old_marks(workflow):
+            for file in job.output:
+                workflow.persistence._unmark_incomplete(workflow.persistence._get_key(file))
 
     job.postprocess = skip
+
+
+def _may_have_old_marks(workflow: Any) -> bool:
+    return bool(workflow.dag_settings.force_incomplete or workflow.execution_settings.ignore_incomplete)

@@ -49,16 +49,17 @@ def load(environments: list[CondaEnv]) -> None:
 
 @functools.cache
 def _argument_parser() -> Any:
-    if why := problem():
-        raise RuntimeError(f"On {os.uname().nodename}, {why}. Use --hpcfarm-path plain.")
-    from snakemake.cli import get_argument_parser
-
-    for name in _LATE_IMPORTS:
-        importlib.import_module(name)
-    platform.platform()  # Snakemake asks in every job, and the first answer takes a subprocess
-    parser = get_argument_parser()
-    gc.freeze()
-    return parser
+    gc.disable()  # imports make much that lives and little that dies
+    try:
+        if why := problem():
+            raise RuntimeError(f"On {os.uname().nodename}, {why}. Use --hpcfarm-path plain.")
+        for name in _LATE_IMPORTS:
+            importlib.import_module(name)
+        platform.platform()  # Snakemake asks in every job, and the first answer takes a subprocess
+        return importlib.import_module("snakemake.cli").get_argument_parser()
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def parse_arguments(argv: tuple[str, ...]) -> Any:

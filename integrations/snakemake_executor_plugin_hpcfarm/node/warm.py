@@ -11,6 +11,7 @@ host. So before a slot runs the first one of a rule, a child renders it too, and
 
 import atexit
 import codecs
+import functools
 import gc
 import io
 import os
@@ -25,6 +26,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NoReturn
 
+from farmcore import current_call
 from snakemake_executor_plugin_hpcfarm.internals import spawned
 from snakemake_executor_plugin_hpcfarm.node.conda import activation
 from snakemake_executor_plugin_hpcfarm.node.watch import Seen, Watch, is_current
@@ -36,18 +38,22 @@ _parser: "_Parser | None" = None
 _objections: dict[object, str] = {}
 
 
+def prepare(task: Task, fork: Fork, cores: int | None) -> None:
+    """Set up a slot for jobs like this one, so that the farm does not take its first job for a long one."""
+    _job(task, fork, "")
+    _parser_for(task, fork._replace(cores=cores or current_call().cores)).run(None, len)
+
+
 def run(task: Task, fork: Fork, journal: str) -> tuple[int, str]:
     """The job's exit status and the end of its output."""
-    spawned.load(fork.conda)
-    activations = {conda.address: activation(conda, spawned.BASH, task.env) for conda in fork.conda}
-    job = spawned.Job(fork._replace(shell=None), activations, journal)
+    job = _job(task, fork._replace(shell=None), journal)
     return _parser_for(task, fork).run(job, sys.stderr.write)
 
 
 def objection(task: Task, fork: Fork) -> str:
     """Why `fork.shell` may not stand for the job on this node; empty if it may."""
     rule = fork.targets[0][0]
-    key = rule, fork.argv, frozenset(task.env.items())
+    key = rule, fork.argv, fork.cores, frozenset(task.env.items())
     if key not in _objections:
         spawned.load([])
         returncode, output = _parser_for(task, fork).run(spawned.Job(fork, {}, ""), len)
@@ -64,6 +70,12 @@ def doubt() -> str:
     return f"each fork parses the Snakefile anew, because it {seen}" if isinstance(seen, str) and seen else ""
 
 
+def _job(task: Task, fork: Fork, journal: str) -> spawned.Job:
+    spawned.load([] if fork.shell else fork.conda)
+    activations = {conda.address: activation(conda, spawned.BASH, task.env) for conda in fork.conda}
+    return spawned.Job(fork, activations, journal)
+
+
 def _parser_for(task: Task, fork: Fork) -> "_Parser":
     global _parser
     if _parser and not _parser.suits(task, fork):
@@ -77,7 +89,7 @@ class _Parser:
     """The slot's handle on the parser process."""
 
     def __init__(self, task: Task, fork: Fork) -> None:
-        self._key = fork.argv, task.cwd, task.env
+        self._key = fork.argv, fork.cores, task.cwd, task.env
         self.seen: Seen | str = ""
         self._returncode: int | None = None
         self._link, far_link = Pipe()
@@ -92,11 +104,12 @@ class _Parser:
         os.close(far_output)
 
     def suits(self, task: Task, fork: Fork) -> bool:
-        if isinstance(self.seen, str) or self._key != (fork.argv, task.cwd, task.env):
+        if isinstance(self.seen, str) or self._key != (fork.argv, fork.cores, task.cwd, task.env):
             return False
         return self._poll() is None and is_current(self.seen)
 
-    def run(self, job: spawned.Job, echo: Callable[[str], object]) -> tuple[int, str]:
+    def run(self, job: spawned.Job | None, echo: Callable[[str], object]) -> tuple[int, str]:
+        """Without a job, only wait for the parse."""
         decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         sources: list[Any] = [self._link, self._output]
         tail, returncode = "", None
@@ -143,15 +156,18 @@ def _parse_and_serve(task: Task, fork: Fork, link: Connection, output: int) -> b
 
     def serve(execute: spawned.Execute) -> bool:
         link.send(seen := watch.stop())
-        if isinstance(seen, str):
-            return execute(link.recv())
-        gc.freeze()
+        if not isinstance(
+            seen, str
+        ):  # or this process ends with its job, and must flush the top level's files
+            gc.freeze()
         with suppress(EOFError):
-            while job := link.recv():
-                link.send(_run_child(lambda: execute(job), link))
+            while True:
+                if (job := link.recv()) and isinstance(seen, str):
+                    return execute(job)
+                link.send(_run_child(functools.partial(execute, job), link) if job else 0)
         return True
 
-    arguments = spawned.parse_arguments(fork.argv)
+    arguments = spawned.parse_arguments((*fork.argv, "--cores", str(fork.cores)))
     watch = Watch()
     return spawned.parse_then(arguments, serve)
 
