@@ -88,7 +88,9 @@ class Watch:
         if volatile := names & _VOLATILE_NAMES:
             return f"uses `{min(volatile)}`"
         compiled = compiled_packages()
-        libraries = packages - _SEEN_THROUGH - sys.stdlib_module_names
+        watched = {code.co_filename for code in self._codes}
+        own = {name for name in packages if getattr(sys.modules.get(name), "__file__", "") in watched}
+        libraries = packages - (own - compiled) - _SEEN_THROUGH - sys.stdlib_module_names
         libraries |= names & {"import_module", "__import__"}
         # A library in plain Python may be the face of any compiled one that has come in meanwhile.
         has_new = self._has_loaded_c or compiled - self._compiled - _SEEN_THROUGH
