@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import httpx
 from prefect import get_client
 from prefect.client.base import ServerType
-from prefect.client.schemas.actions import ArtifactCreate
 from prefect.events import Event
 from prefect.events.clients import get_events_client, get_events_subscriber
 from prefect.events.filters import EventFilter
@@ -82,11 +81,6 @@ class Api:
             for row in rows
             if row["state"]
         }
-
-    def post_markdown(self, key: str, text: str, flow_run_id: Any) -> None:
-        self.client.create_artifact(
-            ArtifactCreate(key=key, type="markdown", data=text, flow_run_id=flow_run_id)
-        )
 
     def _post(self, path: Any, items: list[bytes]) -> None:
         try:

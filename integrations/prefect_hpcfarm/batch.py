@@ -12,7 +12,7 @@ from prefect import Task
 from prefect.assets import Asset
 from prefect.client.schemas import FlowRun
 from prefect.context import FlowRunContext
-from prefect.exceptions import UpstreamTaskError
+from prefect.exceptions import PrefectException, UpstreamTaskError
 from prefect.logging import get_logger
 from prefect.utilities.engine import collect_task_run_inputs_sync, resolve_inputs_sync
 
@@ -59,6 +59,8 @@ class Inputs:
             resolve_inputs_sync({"all": [parcel.seal(results=False).open() for parcel in parcels]})
         except UpstreamTaskError as error:
             return str(error)
+        except PrefectException:  # a failed chunk's results do not load here, so the worker must judge
+            return None
         return None
 
 

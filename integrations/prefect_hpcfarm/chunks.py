@@ -35,7 +35,7 @@ class _Column:
         self._pickled = pickled
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(loads(self._pickled))
+        yield from loads(self._pickled)
 
 
 def map_in_chunks(
@@ -54,10 +54,10 @@ def map_in_chunks(
         edges |= collect_task_run_inputs_sync(chunks)
     rows: list[dict[str, Any]] = []
     for start in range(0, length, size):
-        part, cut, after = slice(start, min(start + size, length)), {}, []
-        for name, column in columns.items():
-            cut[name], chunks = _cut(column, part, f"An argument of task {task.name!r}")
-            after += map(allow_failure, chunks)  # only for the edges
+        part = slice(start, min(start + size, length))
+        cuts = {name: _cut(column, part, task.name) for name, column in columns.items()}
+        cut = {name: argument for name, (argument, _) in cuts.items()}
+        after = [allow_failure(chunks) for _, chunks in cuts.values()]  # only for the edges
         rows.append({"start": start, "stop": part.stop, "columns": cut, "shared": shared, "after": after})
     if wait_for:
         rows = [row | {"wait_for": wait_for} for row in rows]
@@ -84,14 +84,14 @@ def _split(parameters: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any], 
     return columns, shared, next(iter(lengths.values()))
 
 
-def _cut(column: Any, part: slice, what: str) -> tuple[Any, list[Any]]:
+def _cut(column: Any, part: slice, task: str) -> tuple[Any, list[Any]]:
     """A chunk's part of a column, and the chunks of other maps that it comes from."""
     is_annotated = isinstance(column, allow_failure | opaque | quote)
     items = (column.unwrap() if is_annotated else column)[part]
     argument, chunks = gather(column.rewrap(items) if is_annotated else items)
     if chunks:
         return argument, chunks
-    if not _OF_PREFECT.search(pickled := pack(items, what).data):
+    if not _OF_PREFECT.search(pickled := pack(items, f"An argument of task {task!r}").data):
         return _Column(pickled), []
     return list(map(opaque, items)) if isinstance(column, opaque) else argument, []
 

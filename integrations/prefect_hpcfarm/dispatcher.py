@@ -96,9 +96,9 @@ class Dispatcher:
 
     def summarise(self) -> None:
         if self._flow_run and self._counts:
-            text = summary.markdown(self._counts, self.session.farm.status())
+            artifact = summary.artifact(self._counts, self.session.farm.status(), self._flow_run.id)
             try:
-                self.session.api.post_markdown(summary.KEY, text, self._flow_run.id)
+                self.session.api.client.create_artifact(artifact)
             except httpx.HTTPError as error:
                 self.logger.warning("hpcfarm: the summary artifact was not saved: %r", error)
 

@@ -14,8 +14,8 @@ from prefect.utilities.annotations import allow_failure, opaque
 
 from farmcore import portable
 from prefect_hpcfarm.packing import KnownFuture
+from prefect_hpcfarm.results import CARRIED
 
-_CARRIED = "hpcfarm_values"
 _COMPLETED = {"type": StateType.COMPLETED, "name": "Completed", "message": None}
 
 
@@ -31,7 +31,7 @@ class Values:
         self._first_error: Exception | None = None
 
     def fail(self, error: Exception) -> None:
-        vars(error).pop(_CARRIED, None)  # the same object may have failed an earlier chunk
+        vars(error).pop(CARRIED, None)  # the same object may have failed an earlier chunk
         self.failed.add(len(self.items))
         self.items.append(portable(error))
         if self._first_error is None:
@@ -41,7 +41,7 @@ class Values:
         """The first exception fails the chunk's run, for its retries and hooks, and carries all results."""
         error, self._first_error = self._first_error, None
         if error is not None:
-            vars(error)[_CARRIED] = self
+            vars(error)[CARRIED] = self
             raise error
         return self
 
@@ -49,7 +49,7 @@ class Values:
     def of(chunk: State[Any]) -> "Values | None":
         """None if the items share their chunk's state: it has not run to its end, or is only waited for."""
         result = chunk.data.result if isinstance(chunk.data, ResultRecord) else None
-        return result if isinstance(result, Values) else getattr(result, _CARRIED, None)
+        return result if isinstance(result, Values) else getattr(result, CARRIED, None)
 
 
 class ItemFuture(KnownFuture):
@@ -67,7 +67,8 @@ class ItemFuture(KnownFuture):
         if not (values := Values.of(state := self.chunk.state)):
             return state
         value = values.items[self.index]
-        record: Any = ResultRecord.model_construct(metadata=state.data.metadata, result=value)
+        chunk_record: Any = state.data
+        record: Any = ResultRecord.model_construct(metadata=chunk_record.metadata, result=value)
         own = {"message": f"{type(value).__name__}: {value}"} if self.index in values.failed else _COMPLETED
         return state.model_copy(update={"data": record, **own})
 

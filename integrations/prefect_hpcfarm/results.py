@@ -12,6 +12,9 @@ from pydantic import PrivateAttr
 from farmcore import TransferError, portable
 from prefect_hpcfarm.packing import Sealed, pack
 
+CARRIED = "hpcfarm_values"
+"""The attribute in which the exception that fails a chunk holds the results of all its items."""
+
 
 class LazyRecord(ResultRecord[Any]):
     """A record that has no `result` until that is first read."""
@@ -58,7 +61,24 @@ def _record(metadata: Any, persisted: bool, sealed: Sealed) -> LazyRecord:
 
 
 def _seal(result: object) -> Sealed:
-    return pack(portable(result) if isinstance(result, BaseException) else result, "The result").seal()
+    return pack(_Failure(result) if isinstance(result, BaseException) else result, "The result").seal()
+
+
+class _Failure:
+    """Loads as the exception with what it carries, which the pickles of many exceptions would leave out."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._values = vars(error).pop(CARRIED, None)
+        self._error = portable(error)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _carrying, (self._error, self._values)
+
+
+def _carrying(error: BaseException, values: object) -> BaseException:
+    if values:
+        vars(error)[CARRIED] = values
+    return error
 
 
 def _load(sealed: Sealed) -> Any:

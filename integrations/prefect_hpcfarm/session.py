@@ -118,19 +118,13 @@ class Session:
 
     def _tell_of_queue(self, status: Status) -> None:
         """A task run exists only once it starts, so without this a queued flow would look stuck."""
-        reasons = {reason: n for reason, n in status.reasons.items() if reason != "starting"}
-        news = (sorted(reasons), bool(status.workers)) if reasons else None
+        reasons = status.reasons.keys() - {"starting"}
+        news = (reasons, bool(status.workers)) if reasons else None
         last, told_at = self._queue_news
         if news == last and not (news and time.monotonic() - told_at > _REMINDER_S):
             return
         self._queue_news = (news, time.monotonic())
-        queued = (
-            f"{sum(reasons.values()):,} job(s) queued ({', '.join(reasons)})" if news else "no job queued"
-        )
-        self._log(
-            logging.INFO,
-            f"{queued}; {len(status.workers):,} worker(s) up; {status.n_waiting:,} task(s) waiting.",
-        )
+        self._log(logging.INFO, f"{'Jobs are queued' if news else 'No job is queued'}. {status}.")
 
     def _log(self, level: int, text: str) -> None:
         for logger in self.loggers.copy():

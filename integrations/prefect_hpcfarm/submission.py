@@ -27,6 +27,7 @@ from prefect_hpcfarm import internals, reports, transactions
 from prefect_hpcfarm.batch import Batch, Inputs
 from prefect_hpcfarm.futures import HPCFuture
 from prefect_hpcfarm.ledger import Ledger
+from prefect_hpcfarm.packing import Sealed
 from prefect_hpcfarm.reports import Report
 from prefect_hpcfarm.results import track
 from prefect_hpcfarm.slot import Order, Outcome
@@ -122,14 +123,13 @@ class Submission:
         if outcome.state.state_details.task_run_id is None:
             self._settle_here(outcome.state)
         elif outcome.transactions:
-            self._later(self._join_transaction, outcome)
+            self._later(self._join_transaction, outcome.transactions, outcome.state)
         else:
             self._settle(outcome.state)
 
-    def _join_transaction(self, outcome: Outcome) -> None:
-        if outcome.transactions:
-            transactions.attach(self._transaction, outcome.transactions, self.ledger.roll_back)
-        self._settle(outcome.state)
+    def _join_transaction(self, children: Sealed, state: State[Any]) -> None:
+        transactions.attach(self._transaction, children, self.ledger.roll_back)
+        self._settle(state)
 
     def _fail(self, error: BaseException) -> None:
         if isinstance(error, Pause):

@@ -109,7 +109,7 @@ def test_slurm_workers_and_subflows_share_the_jobs(server, run_flow, on_threads,
     with ThreadPoolExecutor(1) as thread:
         flow = thread.submit(run_flow, "features.py", {"scheduler": "slurm", **held, **TWO_WORKERS}, env=ENV)
         try:
-            wait_for(lambda: flow.done() or "queued (BeginTime" in str(server.read_all("logs", logs=since)))
+            wait_for(lambda: flow.done() or "pending (BeginTime" in str(server.read_all("logs", logs=since)))
         finally:
             while not wait([flow], 0.5).done:
                 for folder in tmp_path.iterdir():
@@ -119,7 +119,7 @@ def test_slurm_workers_and_subflows_share_the_jobs(server, run_flow, on_threads,
     run = flow.result()
     compare(server, run, on_threads)
     assert run["surroundings"]["job"]
-    assert any("queued (BeginTime" in log["message"] for log in server.logs(run["flow_run"]))
+    assert any("pending (BeginTime" in log["message"] for log in server.logs(run["flow_run"]))
     [folder] = tmp_path.iterdir()
     wait_for(lambda: not subprocess.check_output(["squeue", "-h", "--name", f"hpcfarm-{folder.name}"]))
 

@@ -23,6 +23,7 @@ def test_an_items_exception_fails_its_chunk_but_spares_the_other_items(server, r
     chunks = run["chunks"]
     assert chunks["failing"] == ["1.0", "0.5", "ZeroDivisionError('division by zero')", "0.25"]
     assert chunks["states"] == ["Completed", "Completed", "Failed", "Completed"]
+    assert chunks["own_classes"] and chunks["parsed"] == ["JSONDecodeError", "int"]
     assert chunks["singles"] == [2, 1.5, None, 1.25]
     assert chunks["waiters"] == ["Completed", "Completed", "NotReady", "Completed"]
     assert chunks["blocked"] == ["Completed", "Completed", "NotReady", "NotReady"]

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import dataclass
 
 import httpx
 from prefect import allow_failure, flow, get_run_logger, runtime, task, unmapped
@@ -32,6 +33,22 @@ def add(x, y=1):
 @task
 async def inverse(x, /):
     return 1 / x
+
+
+@dataclass
+class Box:
+    x: int
+
+
+class Odd(Exception):
+    pass
+
+
+@task
+def unless_odd(box):
+    if box.x % 2 or not isinstance(box, Box):
+        raise Odd(box.x)
+    return box
 
 
 @task
@@ -63,6 +80,9 @@ def chunks():
     with chunked(2):
         failing = inverse.map([1, 2, 0, 4])
         allowed = kind.map(allow_failure(failing))
+        boxes = unless_odd.map([Box(1), Box(2)]).result(raise_on_failure=False)
+        # This exception's pickle leaves out its attributes.
+        parsed = task(lambda text: json.loads(text), name="parse").map(["{", "1"])
         blocked = add.map(failing)
         after_blocked = kind.map(allow_failure(blocked))
         nested = echo.map([{"a": first[0]}, {"a": 0}, [add.submit(1, return_state=True)], 0, quote(1), [0]])
@@ -82,6 +102,8 @@ def chunks():
         "items": [first[999].result(), add.submit(first[1]).result(), len(list(as_completed(first)))],
         "mixed": mixed.result(),
         "failing": list(map(repr, failing.result(raise_on_failure=False))),
+        "own_classes": type(boxes[0]) is Odd and boxes[1] == Box(2),
+        "parsed": [type(value).__name__ for value in parsed.result(raise_on_failure=False)],
         "states": [future.state.name for future in failing],
         "allowed": allowed.result() + after_blocked.result(),
         "nested": nested.result() + shared.result(),
