@@ -17,7 +17,7 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -166,10 +166,19 @@ class BatchScheduler(DirectiveScheduler):
         if outcome.code:
             self._strays_possible = was_possible
             self._check_limits(outcome, request)
+            if 0 < request.least.walltime_s < request.shape.walltime_s and "limit" in outcome.text.lower():
+                return self._submit_unrounded(request)
         problem = "refused the job" if outcome.code else "gave no job id that can be read"
         raise SubmitError(
             f"{self.name} {problem}. {outcome}{self.advice(outcome)}\n\nThe script, {path}:\n{script}"
         )
+
+    def _submit_unrounded(self, request: JobRequest) -> list[str]:
+        """Not every queue tells its time limit, which may lie between what the calls need and what was asked."""
+        shape = request.shape._replace(walltime_s=request.least.walltime_s)
+        ids = self._submit_array(replace(request, shape=shape))
+        self.note_once(f"{self.name} refuses a job of {request.shape}, so jobs ask for {shape}")
+        return ids
 
     def is_job_limit(self, outcome: Outcome, count: int) -> bool:
         return bool(re.search(self.job_limit, outcome.text))

@@ -121,10 +121,13 @@ class DirectiveScheduler(Scheduler):
         unasked: dict[str, Any] = {_SIZES[name]: math.inf for name in replaced & _SIZES.keys()}
         nodes = [node._replace(**unasked) for node in self._listed_nodes(shape)]
         shape, note = fit(shape, request.least, nodes, os.environ.get(self.queue_variable, ""))
+        self.note_once(note)
+        return replace(request, shape=shape)
+
+    def note_once(self, note: str) -> None:
         if note and note not in self._notes:
             self._notes.add(note)
             self.warn(note)
-        return replace(request, shape=shape)
 
     def _listed_nodes(self, shape: Shape) -> list[Node]:
         """The listing may be slow, or come from a daemon that is down, where submitting works."""

@@ -110,3 +110,13 @@ def test_grid_engines_time_limit_is_the_longest_among_a_queues_hosts(site):
     scheduler = site.scheduler(walltime="3h")
     with pytest.raises(SubmitError, match=r"needs 3 h, .*\(all.q: 2 h\)"):
         scheduler.fitted(request(scheduler, least=scheduler.ordinary()))
+
+
+@on("lsf", "pbs")
+def test_a_time_that_was_rounded_past_a_hidden_limit_is_asked_for_again_as_needed(site):
+    scheduler = site.scheduler(queue="short", walltime="30m")
+    scheduler.warn = (warnings := []).append
+    ids = scheduler.submit(request(scheduler, least=Shape(walltime_s=240), command=("sleep", "200")))
+    [status] = wait_for_state(scheduler, ids, "running")
+    assert status.seconds_left <= 240 and "so jobs ask for 4 min" in warnings[0]
+    scheduler.cancel(ids)
