@@ -14,8 +14,8 @@ _SLURM_ONLY = ("slurm_partition", "slurm_account", "slurm_extra", "qos", "constr
 _TASKS = ("tasks", "tasks_per_node", "tasks_per_gpu", "nodes", "node", "slurm_nodes")
 _CLUSTERS = ("slurm_cluster", "cluster", "clusters")
 _NO_MPI = (
-    "hpcfarm runs a job as one task on one node. Give the rule `threads` and start its ranks with mpirun, "
-    "or build its outputs with --executor slurm"
+    "hpcfarm runs a job as one task on one node. Give the rule `threads` and start its ranks with "
+    "`mpirun --oversubscribe`, or build its outputs with --executor slurm"
 )
 _NO_CLUSTERS = "a farm submits to one cluster. Run Snakemake there, or name its login node in --hpcfarm-via"
 

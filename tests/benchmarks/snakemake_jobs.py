@@ -4,6 +4,9 @@
 
 The first three need Slurm, and conda needs tests/snakemake_executor/install-tools. BENCH_SCALE=0.1 runs a
 tenth of the jobs.
+
+hpcfarm's rate is always that of the whole command. A peer that would take many minutes runs fewer jobs, and is
+credited with its steady rate, which leaves out its start, its first wait in the queue and its last poll.
 """
 
 import functools
@@ -14,14 +17,16 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import mean
 
 from tests.snakemake_executor.helper import TOOLS
 
 SCALE = float(os.environ.get("BENCH_SCALE", 1))
+ECHO = "echo {wildcards.n} $EPOCHREALTIME > {output}"
 BODIES = {
-    "shell": 'shell: "echo {wildcards.n} > {output}"',
-    "run": 'run: Path(output[0]).write_text(wildcards.n + "\\n")',
-    "conda": f'conda: "{TOOLS}"\n    shell: "test $CONDA_PREFIX; echo {{wildcards.n}} > {{output}}"',
+    "shell": f'shell: "{ECHO}"',
+    "run": 'run: import time; Path(output[0]).write_text(f"{wildcards.n} {time.time()}")',
+    "conda": f'conda: "{TOOLS}"\n    shell: "test $CONDA_PREFIX; {ECHO}"',
 }
 SNAKEFILE = """
 rule all:
@@ -34,31 +39,30 @@ rule work:
 TWO_SLOTS = ["--executor", "hpcfarm", "--jobs", "500", "--hpcfarm-max-jobs", "2", "--hpcfarm-cores", "1"]
 ON_SLURM = [*TWO_SLOTS, "--hpcfarm-scheduler", "slurm"]
 ON_LOCAL = [*TWO_SLOTS, "--hpcfarm-scheduler", "local"]
-TUNED = ["--jobs", "2", "--scheduler", "greedy", "--max-jobs-per-timespan", "100000/1s"]
-# The plug-in adds 10 s to a poll that finds nothing, so it does best when a job fits in one interval.
-SLURM = [
-    *TUNED,
-    "--executor",
-    "slurm",
-    "--slurm-init-seconds-before-status-checks",
-    "6",
-    "--slurm-no-account",
-]
-SLURM += ["--slurm-status-command", "squeue", "--default-resources", "mem_mb=10"]
+TUNED = ["--jobs", "500", "--scheduler", "greedy", "--max-jobs-per-timespan", "100000/1s"]
+SLURM = [*TUNED, "--executor", "slurm", "--slurm-no-account", "--slurm-status-command", "squeue"]
+SLURM += ["--slurm-init-seconds-before-status-checks", "2"]
 GENERIC = [*TUNED, "--executor", "cluster-generic", "--seconds-between-status-checks", "1"]
-GENERIC += ["--cluster-generic-submit-cmd", "sbatch --parsable"]
+GENERIC += ["--cluster-generic-submit-cmd", "sbatch --parsable --mem {resources.mem_mb}"]
+
+
+def all_queued():
+    """A peer queues all its jobs at once, so that no poll holds one up. Their memory lets two run at a time."""
+    node_mb = int(subprocess.check_output(["sinfo", "--noheader", "--format", "%m"]).split()[0])
+    return ["--default-resources", f"mem_mb={node_mb // 3 + 1}"]
 
 
 def in_two_groups(n):
-    return ["--groups", "work=batch", "--group-components", f"batch={-(-n // 2)}", "--cores", "1"]
+    groups = ["--groups", "work=batch", "--group-components", f"batch={-(-n // 2)}"]
+    return [*groups, "--cores", "1", "--default-resources", "mem_mb=1000"]
 
 
 def scaled(n):
-    return max(2, round(n * SCALE))
+    return max(4, 2 * round(n * SCALE / 2))
 
 
-def rate(kind, n, arguments):
-    """Jobs per second, with every output checked."""
+def run(kind, n, arguments):
+    """The command's seconds, and the moment at which each job wrote its output, which is checked."""
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}:{TOOLS}/bin"}
     env.setdefault("HPCFARM_ADDRESS", "127.0.0.1")
     deployment = ["--software-deployment-method", "conda"] * (kind == "conda")
@@ -68,10 +72,21 @@ def rate(kind, n, arguments):
         started = time.perf_counter()
         failed = subprocess.run(command, cwd=name, env=env, stdout=log, stderr=log).returncode
         seconds = time.perf_counter() - started
-        if failed or any(Path(name, "out", str(i)).read_text() != f"{i}\n" for i in range(n)):
+        outputs = [] if failed else [Path(name, "out", str(i)).read_text().split() for i in range(n)]
+        if [int(number) for number, _ in outputs] != list(range(n)):
             log.seek(0)
             sys.exit(f"{command} went wrong:\n{log.read()[-3000:]}")
-    return round(n / seconds, 2)
+    return seconds, sorted(float(moment.replace(",", ".")) for _, moment in outputs)
+
+
+def rate(kind, n, arguments):
+    return round(n / run(kind, n, arguments)[0], 2)
+
+
+def steady_rate(kind, n, arguments):
+    """From the first output of each slot to its last."""
+    _, moments = run(kind, n, arguments)
+    return round((n - 2) / (mean(moments[-2:]) - mean(moments[:2])), 2)
 
 
 def row(work, ours, peers, targets, unit="jobs/s", better="higher"):
@@ -87,9 +102,9 @@ def row(work, ours, peers, targets, unit="jobs/s", better="higher"):
 
 
 def shell():
-    n, few = scaled(2000), scaled(16)
+    n, few = scaled(2000), scaled(30)
     peers = {
-        "Slurm plug-in, two groups": rate("shell", few, SLURM + in_two_groups(few)),
+        "Slurm plug-in, two groups, steady": steady_rate("shell", few, SLURM + in_two_groups(few)),
         "cluster-generic, two groups": rate("shell", n, GENERIC + in_two_groups(n)),
     }
     work = f"Snakemake: {n:,} shell jobs on Slurm ({few} for the Slurm plug-in)"
@@ -97,8 +112,11 @@ def shell():
 
 
 def ungrouped(kind, target):
-    n, few, fewer = scaled(200), scaled(8), scaled(4)
-    peers = {"Slurm plug-in": rate(kind, fewer, SLURM), "cluster-generic": rate(kind, few, GENERIC)}
+    n, few, fewer = scaled(200), scaled(24), scaled(12)
+    peers = {
+        "Slurm plug-in, steady": steady_rate(kind, fewer, SLURM + all_queued()),
+        "cluster-generic, steady": steady_rate(kind, few, GENERIC + all_queued()),
+    }
     work = f"Snakemake: {n} {kind} jobs on Slurm (ungrouped peers: {fewer} and {few})"
     row(work, rate(kind, n, ON_SLURM), peers, dict.fromkeys(peers, target))
 
@@ -109,8 +127,8 @@ def local_rate(n):
 
 
 def local():
-    n, fewer = scaled(2000), scaled(400)
-    peers = {"local executor": rate("shell", fewer, ["--cores", "2"])}
+    n, fewer = scaled(2000), scaled(600)  # the local executor slows down as more jobs are ready
+    peers = {"local executor, steady": steady_rate("shell", fewer, ["--cores", "2"])}
     work = f"Snakemake: {n:,} shell jobs on local workers ({fewer} for the local executor)"
     row(work, local_rate(n), peers, dict.fromkeys(peers, 2))
 

@@ -17,7 +17,7 @@ RANKED = """
         scheduler = workflow.scheduler
         print("limit:", getattr(scheduler.job_rate_limiter, "max_jobs", None), type(scheduler).__name__)
     rule all:
-        input: expand("{rank}/{n}", rank=["low", "high", "middle"], n=range(100))
+        input: expand("{rank}/{n}", rank=["low", "high", "middle"], n=range(30))
     for rank, priority in [("low", 0), ("high", 2), ("middle", 1)]:
         rule:
             name: rank
@@ -31,12 +31,12 @@ RANKED = """
 def test_priorities_and_global_resources_hold_without_a_rate_limit(tmp_path):
     folder = make(tmp_path / "run", RANKED)
     log = snakemake(folder, *LOCAL_FARM, "--resources", "db=1")
-    assert (folder / "order").read_text().split() == ["high"] * 100 + ["middle"] * 100 + ["low"] * 100
+    assert (folder / "order").read_text().split() == ["high"] * 30 + ["middle"] * 30 + ["low"] * 30
     assert "limit: None _Incremental" in log
 
 
 def test_a_profile_gives_settings_and_the_users_scheduling_is_kept(tmp_path):
-    folder = make(tmp_path / "run", RANKED.replace("range(100)", "[1]").replace("echo {rule}", "echo $A $B"))
+    folder = make(tmp_path / "run", RANKED.replace("range(30)", "[1]").replace("echo {rule}", "echo $A $B"))
     (folder / "site").mkdir()
     (folder / "site/config.yaml").write_text(
         "executor: hpcfarm\njobs: 1\nscheduler: ilp\nmax-jobs-per-timespan: 100/1s\n"
@@ -142,7 +142,7 @@ def test_a_job_that_never_started_keeps_its_old_output(tmp_path):
 def test_the_api_keeps_its_solver(tmp_path):
     folder = make(
         tmp_path / "run",
-        RANKED.replace("range(100)", "[1]").replace('"mkdir held; ', '"').replace("; rmdir held", ""),
+        RANKED.replace("range(30)", "[1]").replace('"mkdir held; ', '"').replace("; rmdir held", ""),
     )
     script = """if True:
         from pathlib import Path

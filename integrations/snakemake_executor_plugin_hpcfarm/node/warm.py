@@ -40,8 +40,9 @@ _objections: dict[object, str] = {}
 
 def prepare(task: Task, fork: Fork, cores: int | None) -> None:
     """Set up a slot for jobs like this one, so that the farm does not take its first job for a long one."""
-    _job(task, fork, "")
-    _parser_for(task, fork._replace(cores=cores or current_call().cores)).run(None, len)
+    if os.path.isdir(task.cwd or "."):  # if not, the job waits for it, or says that it is missing
+        _job(task, fork, "")
+        _parser_for(task, fork._replace(cores=cores or current_call().cores)).run(None, len)
 
 
 def run(task: Task, fork: Fork, journal: str) -> tuple[int, str]:
