@@ -23,7 +23,6 @@ from farmcore.wire.failures import describe
 from farmcore.wire.frames import LARGE
 from farmcore.wire.messages import Spec, encode
 from farmcore.wire.modules import OWN_MODULES
-from farmcore.wire.pickling import unpack
 from farmcore.wire.reach import GeneratorRefused, refuse_generator
 from farmcore.wire.shipping import Frozen, freeze
 from farmcore.worker.shell import Command, ShellResult, run_shell
@@ -143,14 +142,12 @@ class Options:
     def _identity(self, given: CallOptionsDict) -> dict[str, object]:
         """For a checkpoint: the options and settings that decide results."""
 
-        def thawed(blob: Frozen | None) -> object:
-            return blob and unpack(b"".join(blob.parts))
-
+        if self._desk.settings.via:
+            self._desk.ready()  # the login node's files add to the settings
         settings = self._desk.settings
         return {
-            "common data": given.get("common") or thawed(self._common) or {},
-            "slot_setup": given.get("slot_setup") or thawed(self._slot_setup),
-            "on_request": self._plan.on_request,
+            "common data": given.get("common") or (self._common and self._common.contents()) or {},
+            "slot_setup": given.get("slot_setup") or (self._slot_setup and self._slot_setup.contents()),
             "seed": self._plan.seed,
             "env": dict(sorted((settings.env or {}).items())),
             "setup": settings.setup,

@@ -1,5 +1,6 @@
 """`map`: results in input order as they come, with a bound on how far the input is read ahead."""
 
+import math
 import threading
 import time
 import weakref
@@ -9,9 +10,10 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from farmcore.errors import CallKilled
+from farmcore.front.lifetime import GRACE_S
 from farmcore.front.plan import Plan
 from farmcore.front.stream import Cut, Stream
-from farmcore.wire.messages import MAX_CHUNK, Offer, Spec
+from farmcore.wire.messages import MAX_CHUNK, Offer, Release, Spec
 from farmcore.wire.outcomes import Outcomes
 from farmcore.wire.shipping import Frozen
 
@@ -31,6 +33,7 @@ class MapStream(Stream):
         self._ready: dict[int, Outcomes] = {}
         self._changed = threading.Condition()
         self._is_closed = False
+        self._kill_due = math.inf
 
     def start_all(self, items: Sequence[Any]) -> None:
         self._items = items
@@ -89,6 +92,12 @@ class MapStream(Stream):
             self._changed.notify()
         self._close_if_done()
 
+    def tend(self, now: float) -> None:
+        if now >= self._kill_due:
+            self._kill_due = math.inf
+            self.desk.close(self, kill=True)
+            self.desk.send(Release())
+
     def closed(self) -> None:
         with self._changed:
             self._is_closed, self._items = True, []
@@ -106,7 +115,7 @@ class MapStream(Stream):
         self._close_if_done()
 
     def _results(self, deadline: float | None) -> Iterator[Any]:
-        n_read, is_interrupted = 0, False
+        n_read = 0
         try:
             while n_read < self._n_offered:
                 values, errors, _ = self._wait_for(n_read, deadline)
@@ -124,10 +133,10 @@ class MapStream(Stream):
             if self.error:
                 raise self.error
         except KeyboardInterrupt:
-            is_interrupted = True
+            self._kill_due = time.monotonic() + GRACE_S
             raise
         finally:  # the collector may run this, on any thread
-            self.desk.post(lambda: self.desk.close(self, kill=is_interrupted))
+            self.desk.post(lambda: self.desk.close(self))
 
     def _wait_for(self, start: int, deadline: float | None) -> Outcomes:
         with self._changed:

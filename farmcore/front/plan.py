@@ -5,6 +5,7 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 from datetime import timedelta
+from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple, TypedDict
 
@@ -106,9 +107,12 @@ def _priority(value: Any, name: str) -> float:
 def check_callable(value: object, name: str) -> Any:
     if not callable(value):
         raise TypeError(f"{name} must be callable, not {type(value).__name__}")
-    if isinstance(value, FunctionType) and value.__code__.co_flags & _LAZY:
+    fn: Any = value
+    while isinstance(fn, partial):
+        fn = fn.func
+    if isinstance(fn := getattr(fn, "__func__", fn), FunctionType) and fn.__code__.co_flags & _LAZY:
         raise TypeError(
-            f"{name} is a generator or async function, whose result cannot leave its process. "
+            f"{name} is a generator or async function, so calling it would run none of it. "
             "Wrap it in a function that returns list(...) or asyncio.run(...) of it"
         )
     return value

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from farmcore.events import Event
-from farmcore.master.pace import Pace, budget_s
+from farmcore.master.pace import Pace, budget_s, patience_s
 from farmcore.resources import Shape
 from farmcore.settings import Settings
 from farmcore.wire import messages as m
@@ -114,7 +114,7 @@ class Serial:
         if not parts:
             stream.n_done += count
             return
-        order = m.Run(stream_id, stream_id, 0, count, 0, -1, None, 0)
+        order = m.Run(stream_id, stream_id, 0, count, patience_s(budget_s(1, 0)), -1, None, 0)
         with self._as_a_slot():
             self._runner.run(order, bytearray().join(parts))
 

@@ -87,7 +87,7 @@ class Scaling:
         books = self.books
         pools = [pool for pool in books.pools.values() if pool.queue and books.now >= pool.not_before]
         for pool in sorted(pools, key=lambda pool: (len(pool.jobs), pool.queue[0].rank)):
-            n_missing = self._wanted(pool) - len(pool.starting)
+            n_missing = int(min(self._wanted(pool), self._ramp(pool))) - len(pool.starting)
             if n_missing <= 0 or any(job.state == "submitting" for job in pool.starting):
                 continue
             if n_jobs := min(n_missing, self._room(pool.shape)):
@@ -127,12 +127,12 @@ class Scaling:
             n_jobs += self._lanes_wanted(stream) / max(1, min(fits))
             if n_jobs >= self.books.policy.max_jobs:
                 break
-        if self.books.policy.is_queued and not any(map(self._has_long_calls, pool.queue)):
-            n_jobs = min(n_jobs, self._ramp(pool))
         return math.ceil(n_jobs - 1e-9)
 
     def _ramp(self, pool: Pool) -> float:
-        """The most new jobs for calls that have not proved long."""
+        """The most jobs to be starting at once, which is bounded until the calls prove long."""
+        if not self.books.policy.is_queued or any(map(self._has_long_calls, pool.queue)):
+            return math.inf
         since, step_s = min(stream.waiting_since for stream in pool.queue), _QUEUED_S
         if pool.n_cores:
             since, step_s = max(since, pool.up_since), _WORTH_S

@@ -8,7 +8,7 @@ from farmcore.worker.grant import preset_thread_counts
 _PRIVATE = re.compile(
     r"""FARMCORE_.*
     | PREFECT_(API_KEY | .*AUTH_STRING | CLIENT_CUSTOM_HEADERS | .*DATABASE_.* | .*_(PASSWORD|TOKEN|SECRET)
-        | _.*)
+        | REDIS_.* | _.*)
     | _?AIRFLOW__.* | AIRFLOW_(CONN|VAR)_.* | _AIRFLOW_.*""",
     re.VERBOSE,
 )

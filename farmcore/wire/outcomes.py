@@ -8,12 +8,22 @@ import struct
 from typing import Any, NamedTuple
 
 from farmcore.errors import RemoteTraceback, TransferError
-from farmcore.wire.messages import Buffer
+from farmcore.wire.frames import size_of
+from farmcore.wire.messages import Buffer, Parts
 from farmcore.wire.pickling import unpack
 
 ENTRY = struct.Struct("<IIQ")
 """Kind, position and size. Its own size keeps the buffers of a first entry aligned."""
 VALUE, VALUES, ERROR, WARNINGS = range(4)
+
+
+Entry = tuple[int, list[Buffer], int]
+"""Its kind, its bytes and their number."""
+
+
+def entry(kind: int, position: int, parts: Parts) -> Entry:
+    size = size_of(parts)
+    return kind, [ENTRY.pack(kind, position, size), *parts], ENTRY.size + size
 
 
 class Warned(NamedTuple):

@@ -16,7 +16,6 @@ import struct
 import sys
 import threading
 from collections.abc import Callable, Container
-from enum import Enum
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeGuard
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
@@ -24,11 +23,9 @@ from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 import cloudpickle
 
 from farmcore.wire.frames import LARGE
-from farmcore.wire.importer import IMPORTER
 from farmcore.wire.messages import Buffer
 
 ATOMS = frozenset({int, float, complex, str, bytes, bool, type(None)})
-_PLAIN_PACKAGES = {"builtins", "collections", "datetime", "decimal", "fractions", "numpy", "pathlib", "uuid"}
 _ALIGNMENT = 16
 _CACHED = type(functools.cache(len))
 
@@ -85,10 +82,6 @@ def _is_importable(obj: Any) -> bool:
     return obj.__module__ not in by_value and "<locals>" not in obj.__qualname__
 
 
-class NotPlain(Exception):
-    """The object holds something that might fail to load."""
-
-
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     """Reusable, by one thread at a time. Classes in `sent` travel ahead, so their tokens suffice."""
 
@@ -113,17 +106,16 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(self._file, 5, keep_in_band)
         self._by_value = by_value
         self._by_token = _received if homeward else sent
-        self._plain_only = False
         self._ordinary: set[type] = set()
         self.met: list[Any] = []
         """The functions, classes and modules in the last pickle."""
 
-    def pack(self, obj: object, *, plain_only: bool = False) -> list[Buffer]:
-        return assemble(*self.sections(obj, plain_only=plain_only))
+    def pack(self, obj: object) -> list[Buffer]:
+        return assemble(*self.sections(obj))
 
-    def sections(self, obj: object, *, plain_only: bool = False) -> tuple[bytes, list[memoryview]]:
+    def sections(self, obj: object) -> tuple[bytes, list[memoryview]]:
         """The pickle and its buffers, which still belong to `obj`."""
-        self._plain_only, self.met = plain_only, []
+        self.met = []
         try:
             self.dump(obj)
             return b"".join(self._file), self._buffers[:]
@@ -138,12 +130,6 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(obj)
         if kind in self._ordinary:
             return NotImplemented
-        if (
-            self._plain_only
-            and (kind in (FunctionType, ModuleType) or issubclass(kind, type))
-            and not _is_known(obj)
-        ):
-            raise NotPlain
         if issubclass(kind, type):
             self.met.append(obj)
             return self._reduce_class(obj)
@@ -163,8 +149,6 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             for module in ("random", "numpy.random"):
                 if module in sys.modules and obj is _shared_generator(module):
                     return _shared_generator, (module,)
-        elif self._plain_only and not _is_plain(kind):
-            raise NotPlain
         else:
             self._ordinary.add(kind)
         return NotImplemented
@@ -188,28 +172,6 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
 class _File(list[Buffer]):
     write = list.append
-
-
-def _is_known(obj: Any) -> bool:
-    """Whether the front end is sure to have this function, class or module."""
-    module = getattr(obj, "__module__", None) or obj.__name__
-    if module.partition(".")[0] in (*_PLAIN_PACKAGES, "copyreg", "farmcore") or module in IMPORTER.sources:
-        return True
-    return isinstance(obj, type) and obj in _received
-
-
-def _is_plain(kind: type) -> bool:
-    """Whether the front end is sure to load instances of this class."""
-    if kind.__module__.partition(".")[0] in _PLAIN_PACKAGES:
-        return not issubclass(kind, BaseException)
-    is_record = hasattr(kind, "__dataclass_fields__") or issubclass(kind, Enum) or hasattr(kind, "_fields")
-    return (
-        _is_known(kind)
-        and is_record
-        and not any(
-            name in vars(base) for base in kind.__mro__[:-1] for name in ("__reduce__", "__setstate__")
-        )
-    )
 
 
 def has_token(obj: object) -> TypeGuard[type]:

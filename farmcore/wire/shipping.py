@@ -21,7 +21,7 @@ from farmcore.wire.importer import IMPORTER
 from farmcore.wire.messages import Buffer
 from farmcore.wire.modules import OWN_MODULES
 from farmcore.wire.overlay import AS_IMPORTED, CodeState, Overlay, digest, pickled_global
-from farmcore.wire.pickling import Packer, assemble, has_token
+from farmcore.wire.pickling import Packer, assemble, has_token, split, unpack
 from farmcore.wire.reach import IMPORTED, Reach
 
 
@@ -101,6 +101,13 @@ class Frozen:
     @functools.cached_property
     def whole(self) -> bytes:
         return b"".join(self.parts)
+
+    def contents(self) -> object:
+        """A copy of the object, paired with the globals that were frozen with it if there are any."""
+        packed = b"".join(self.parts)
+        overlay: Overlay = pickle.loads(section) if (section := split(packed)[1]) else []
+        values = [(module, name, pickle.loads(data)) for module, name, data in overlay if data != AS_IMPORTED]
+        return (unpack(packed), values) if values else unpack(packed)
 
 
 def freeze(

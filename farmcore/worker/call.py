@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from farmcore.wire.messages import Buffer, Emitted, Message, Parts, Spec
 from farmcore.wire.outcomes import read_error
 from farmcore.wire.pickling import Packer, unpack
+from farmcore.worker.harvest import Harvest
 
 if TYPE_CHECKING:
     import random
@@ -38,11 +39,11 @@ class Scene:
     indices: Sequence[int] = ()
     rounds: Sequence[int] | None = None
     last_call: "Call | None" = None
-    hurried: tuple[int, list[Any]] | None = None
-    """In a tight loop: the position that it began at, and its results so far."""
+    harvest: Harvest | None = None
+    """In a tight loop, where the board may be behind."""
 
     def position(self) -> int:
-        return self.hurried[0] + len(self.hurried[1]) if (self.hurried) else self.words[0]
+        return self.harvest.position if self.harvest else self.words[0]
 
     def index_and_round(self) -> tuple[int, int]:
         position = self.position()

@@ -14,6 +14,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from farmcore.errors import TransferError
@@ -21,11 +22,12 @@ from farmcore.wire.failures import ErrorPacker, describe
 from farmcore.wire.frames import LARGE, size_of
 from farmcore.wire.importer import IMPORTER
 from farmcore.wire.messages import CAREFUL_CHUNK, Aborted, Buffer, Done, Run, Spec
-from farmcore.wire.outcomes import ENTRY, ERROR, VALUE, VALUES, WARNINGS
+from farmcore.wire.outcomes import ENTRY, ERROR, VALUE, WARNINGS, Entry, entry
 from farmcore.wire.overlay import GLOBALS, CodeState
 from farmcore.wire.pickling import ATOMS, Packer, unpack
 from farmcore.worker import call as current
 from farmcore.worker.board import PACKING, UNPACKING, Board
+from farmcore.worker.harvest import Harvest
 
 _MOST_WARNINGS = 100
 """Distinct messages in one entry. The rest are counted."""
@@ -40,15 +42,6 @@ class _Loaded(NamedTuple):
 
 def _unloadable(error: Exception) -> str:
     return f"The call's arguments could not be loaded on {os.uname().nodename}: {describe(error)}"
-
-
-_Entry = tuple[int, list[Buffer], int]
-"""Kind, bytes and size."""
-
-
-def _entry(kind: int, position: int, parts: Sequence[Buffer]) -> _Entry:
-    size = size_of(parts)
-    return kind, [ENTRY.pack(kind, position, size), *parts], ENTRY.size + size
 
 
 class Runner:
@@ -83,7 +76,7 @@ class Runner:
 
     def _warnings(self) -> list[Buffer]:
         warned, self._warned = self._warned, {}
-        return _entry(WARNINGS, 0, [pickle.dumps([(*key, *found) for key, found in warned.items()])])[1]
+        return entry(WARNINGS, 0, [pickle.dumps([(*key, *found) for key, found in warned.items()])])[1]
 
     def run(self, order: Run, payload: Buffer) -> None:
         """Run a chunk and report on it, ending with `Done` or `Aborted`."""
@@ -184,15 +177,15 @@ class Runner:
             )
         return self._errors.pack(error)
 
-    def _pack_value(self, position: int, value: object) -> _Entry:
+    def _pack_value(self, position: int, value: object) -> Entry:
         if type(value) in ATOMS:
             size = len(data := pickle.dumps(value, 5))
             return VALUE, [ENTRY.pack(VALUE, position, size), data], ENTRY.size + size
         try:
-            return _entry(VALUE, position, self._packer.pack(value))
+            return entry(VALUE, position, self._packer.pack(value))
         except Exception as error:
             text = f"The call's result, a {type(value).__name__}, cannot be pickled: {describe(error)}"
-            return _entry(ERROR, position, [self._errors.pack(TransferError(text))])
+            return entry(ERROR, position, [self._errors.pack(TransferError(text))])
 
     def _report(self, order: Run, stop: int, n_failed: int, parts: list[Buffer], *, is_last: bool) -> None:
         """The counts and the time are from the start of the chunk."""
@@ -200,76 +193,63 @@ class Runner:
         self._line.send(Done(order.chunk, 0, stop, n_failed, seconds, is_last), parts)
 
     def _run_calls(self, order: Run, call: Callable[[Any], Any], items: Sequence[Any]) -> None:
-        """Carefully at first; and throughout, if the function returns one object twice, as a reused buffer."""
         board, spec = self._board, self.specs[order.stream]
         words, gate, shelf = board.words, board.gate, board.shelf
-        hurry_at = 2 if order.count > CAREFUL_CHUNK and spec.may_hurry else 0
+        may_hurry = order.count > CAREFUL_CHUNK and spec.may_hurry
         n_done = n_failed = n_bytes = 0
-        room, last = len(shelf) if self._is_slot else 0, None
+        room = len(shelf) if self._is_slot else 0
         for item in items:
             words[0] = n_done
             if not gate[0]:
                 break
             try:
-                kind, entry, size = self._pack_value(n_done, value := call(item))
+                kind, parts, size = self._pack_value(n_done, value := call(item))
             except BaseException as error:
-                (kind, entry, size), value = _entry(ERROR, n_done, [self._pack_error(error)]), None
+                (kind, parts, size), value = entry(ERROR, n_done, [self._pack_error(error)]), None
             if self._is_fork:
                 os._exit(0)
             if self._warned:
-                size = size_of(entry := entry + self._warnings())
+                size = size_of(parts := parts + self._warnings())
             n_done += 1
             n_failed += kind == ERROR
             if n_done == order.count or (n_failed and spec.stop_on_error):
-                return self._report(order, n_done, n_failed, entry, is_last=True)
+                return self._report(order, n_done, n_failed, parts, is_last=True)
             if size < LARGE and n_bytes + size <= room:
-                shelf[n_bytes : n_bytes + size] = b"".join(entry)
+                shelf[n_bytes : n_bytes + size] = b"".join(parts)
                 n_bytes += size
                 board.commit(n_done, n_failed, n_bytes)
             else:
                 room = 0  # what is shelved must come before what is sent
-                self._report(order, n_done, n_failed, entry, is_last=False)
-            if n_done == hurry_at and (value is not last or type(value) in ATOMS):
-                return self._run_tightly(order, call, items, n_done, n_failed)
-            last = value
+                self._report(order, n_done, n_failed, parts, is_last=False)
+            if may_hurry:  # now that the usual type of result is known
+                return self._run_tightly(order, call, items, n_failed, value)
         self._report(order, n_done, n_failed, [], is_last=True)
 
     def _run_tightly(
-        self, order: Run, call: Callable[[Any], Any], items: Sequence[Any], first: int, n_failed: int
+        self, order: Run, call: Callable[[Any], Any], items: Sequence[Any], n_failed: int, last: object
     ) -> None:
-        values: list[Any] = []
-        errors: dict[int, bytes] = {}
         scene, stop_on_error = current.scene, self.specs[order.stream].stop_on_error
         assert scene
-        scene.hurried = first, values
+        harvest = scene.harvest = Harvest(1, self._pack_value)
+        values, usual = harvest.values, type(last) if type(last) in harvest.fixed else None
+        admitted = self._board.admit(items, 1, values, is_rough=order.is_rough)
+        if not self._is_slot:  # no supervisor ends a chunk that overruns
+            deadline = time.monotonic() + order.patience_s
+            admitted = takewhile(lambda _: time.monotonic() < deadline, admitted)
         with suppress(ValueError):  # from the gate, in a child that a call has forked
-            for item in self._board.admit(items, first, values, is_rough=order.is_rough):
+            for item in admitted:
                 try:
-                    values.append(call(item))
+                    if type(value := call(item)) is usual:
+                        values.append(value)
+                        continue
+                    harvest.add(value)
                 except BaseException as error:
-                    errors[first + len(values)] = self._pack_error(error)
-                    values.append(None)
-                    if stop_on_error:
-                        break
+                    harvest.add_error(self._pack_error(error))
+                if stop_on_error and harvest.n_failed:
+                    break
         if self._is_fork:
             os._exit(0)
-        scene.hurried, self._board.words[0] = None, PACKING
-        parts = self._pack_all(first, values, errors)
-        if self._warned:
-            parts += self._warnings()
-        self._report(order, first + len(values), n_failed + len(errors), parts, is_last=True)
+        scene.harvest, self._board.words[0] = None, PACKING
+        parts = harvest.parts() + (self._warnings() if self._warned else [])
+        self._report(order, harvest.position, n_failed + harvest.n_failed, parts, is_last=True)
         self._pins = items[::_PIN_EVERY], values[::_PIN_EVERY]
-
-    def _pack_all(self, first: int, values: list[Any], errors: dict[int, bytes]) -> list[Buffer]:
-        """Values that cannot be pickled join the `errors`."""
-        with suppress(Exception):
-            whole = _entry(VALUES, first, self._packer.pack(values, plain_only=True))[1]
-            failures = (part for at, error in errors.items() for part in _entry(ERROR, at, [error])[1])
-            return [*whole, b"".join(failures)]
-        parts: list[Buffer] = []
-        for at, value in enumerate(values, first):
-            kind, entry, _ = _entry(ERROR, at, [errors[at]]) if at in errors else self._pack_value(at, value)
-            if kind == ERROR:
-                errors[at] = b""
-            parts += entry
-        return [b"".join(parts)]

@@ -1,5 +1,6 @@
 """`run`: results, errors, the summary, inputs, types and seeds."""
 
+import asyncio
 import operator
 import pickle
 import random
@@ -277,14 +278,36 @@ def test_a_checkpoint_redoes_only_missing_and_failed_calls_and_rounds(any_farm, 
     assert sorted(map(int, lines_of(tmp_path / "log"))) == [n + k for n in (0, 10, 20) for k in range(5)]
 
 
-def test_a_reused_result_buffer_gives_each_calls_own_value(any_farm):
-    buffer = [0]
+@pytest.mark.parametrize(
+    "show",
+    [
+        lambda i, flat, array: flat,
+        lambda i, flat, array: array[:1],
+        lambda i, flat, array: (i, flat),
+        lambda i, flat, array: {"flat": flat} if i % 1000 > 990 else None,
+        lambda i, flat, array: array[0],
+    ],
+    ids=["itself", "view", "nested", "seldom", "scalar"],
+)
+def test_a_reused_result_buffer_gives_each_calls_own_value(any_farm, show):
+    flat, array = [0], numpy.zeros(1, int)
 
     def fill(i):
-        buffer[0] = i
-        return buffer
+        flat[0] = array[0] = i
+        return show(i, flat, array)
 
-    assert any_farm.run(fill, range(20_000)) == [[i] for i in range(20_000)]
+    assert any_farm.run(fill, range(10_000)) == [show(i, [i], numpy.array([i])) for i in range(10_000)]
+
+
+def test_serial_keeps_the_slow_calls_that_finished_among_quick_ones(new_farm):
+    def step(i):
+        if i == 50_003:
+            raise KeyboardInterrupt
+        return time.sleep(0.1) if i >= 50_000 else i
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        new_farm(scheduler="serial").run(step, range(200_000))
+    assert caught.value.results[49_999:50_004] == [49_999, None, None, None, NOT_RUN]
 
 
 def test_values_from_arrays_work_as_options(farm):
@@ -306,6 +329,7 @@ def test_common_slips_are_named_with_their_remedy(new_farm):
         (lambda: farm.map(abs, [1], checkpoint="cp"), "an option of run alone"),
         (lambda: farm.run(abs, 5), "5 is not iterable"),
         (lambda: farm.submit(lazy, 1), "generator or async"),
+        (lambda: farm.run(abs, [1], until=asyncio.Event().wait), "until is a generator or async"),
         (lambda: farm.run(lambda x: farm.submit(abs, x), [1]), "cannot be sent to its own workers"),
     ]:
         with pytest.raises((TypeError, TransferError), match=remedy):

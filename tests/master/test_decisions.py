@@ -84,6 +84,17 @@ def test_neither_cold_first_calls_nor_a_wait_in_the_queue_floods_it(queue_s):
     assert len(world.submitted) <= 12
 
 
+def test_jobs_keep_their_place_in_a_long_queue_when_the_first_starts():
+    world = World(ordinary=Shape(cores=1), max_jobs=100, idle_timeout_s=5)
+    world.open(1000)
+    for second in range(330):
+        if second == 300:
+            world.start(min(world.queued))
+        world.flow()
+        world.wait(1)
+    assert len(world.submitted) == 100 and len(world.queued) == 99
+
+
 @pytest.mark.parametrize("large_cores", [3, 8])
 def test_a_mix_of_large_and_tiny_calls_keeps_the_cores_busy(large_cores):
     world = World(ordinary=Shape(cores=8), max_jobs=2)

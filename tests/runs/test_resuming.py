@@ -118,7 +118,6 @@ def test_what_prepares_or_answers_the_calls_belongs_to_the_run():
         ({"env": {"K": "2"}}, {}, "env"),
         ({"setup": "export K=2"}, {}, "setup"),
         ({}, {"slot_setup": list}, "slot_setup"),
-        ({}, {"on_request": abs}, "on_request"),
     ]:
         with pytest.raises(CheckpointError, match=f"What differs: {part}"):
             run(settings, **options)

@@ -22,7 +22,7 @@ def run_chunk(fn, count, board, is_rough):
     runner.specs[1] = Spec(label="fn", needs=Shape(), job=Shape(), function="fn")
     runner.blobs["fn"] = freeze(fn, {}).whole
     payload = b"".join(ChunkPacker().pack((range(count), None, range(count))))
-    runner.run(Run(1, 1, 1, count, 0, -1, None, 0, is_rough), payload)
+    runner.run(Run(1, 1, 1, count, 600, -1, None, 0, is_rough), payload)
     values = read_outcomes(b"".join(payload for _, payload in line), 0, count).values
     assert line[-1][0].stop == len(values)
     return values
@@ -39,7 +39,7 @@ def board(monkeypatch):
 @pytest.mark.parametrize("is_rough", [False, True])
 def test_a_chunk_ends_at_the_first_closed_place_of_a_half_closed_gate(board, is_rough):
     board.gate[10:] = bytes(STRIDE - 10)
-    assert run_chunk(abs, 1000, board, is_rough) == list(range(2 + 10))
+    assert run_chunk(abs, 1000, board, is_rough) == list(range(1 + 10))
 
 
 @pytest.mark.parametrize(("count", "is_rough"), [(200, False), (1000, False), (1000, True)])
