@@ -23,6 +23,7 @@ from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 import cloudpickle
 
 from farmcore.wire.frames import LARGE
+from farmcore.wire.importer import IMPORTER
 from farmcore.wire.messages import Buffer
 
 ATOMS = frozenset({int, float, complex, str, bytes, bool, type(None)})
@@ -135,6 +136,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_class(obj)
         if kind is FunctionType:
             self.met.append(obj)
+            if obj is _class_of:  # as for each result of the user's class, and slow to look up
+                return NotImplemented
             return self._dynamic_function_reduce(obj) if self._by_value(obj) else self._function_reduce(obj)
         if kind is CodeType:  # cloudpickle leaves out the file's name, which tracebacks need
             return marshal.loads, (marshal.dumps(obj, 2),)
@@ -172,6 +175,11 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
 class _File(list[Buffer]):
     write = list.append
+
+
+def is_from_home(cls: type) -> bool:
+    """In a slot: whether the front end is sure to have this class."""
+    return cls in _received or (cls.__module__ in IMPORTER.sources and "<locals>" not in cls.__qualname__)
 
 
 def has_token(obj: object) -> TypeGuard[type]:

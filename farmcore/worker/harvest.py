@@ -1,27 +1,34 @@
 """The results of a tight loop, which leave the slot together.
 
 A later call may change what an earlier one returned, as with a reused buffer. So only what cannot change is kept
-as it is; a flat list or dict is copied, and anything else is pickled at once.
+as it is; a flat container, record or array is copied, and anything else is pickled at once. What is kept or copied
+is sure to load on the front end, so it can share one pickle.
 """
 
+import dataclasses
 import functools
-import pickle
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from farmcore.wire.frames import LARGE
 from farmcore.wire.messages import Buffer
 from farmcore.wire.outcomes import ERROR, VALUES, Entry, entry
-from farmcore.wire.pickling import ATOMS
+from farmcore.wire.pickling import ATOMS, Packer, is_from_home
+
+_CUSTOM = "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__slots__", "__new__", "__del__"
 
 
 @functools.cache
-def _fixed_types(has_numpy: bool) -> frozenset[type]:
-    if not has_numpy:
-        return ATOMS
-    import numpy
+def _fixed_types(has_numpy: bool) -> frozenset[object]:
+    scalars = (sys.modules["numpy"].dtype(code).type for code in "?bhilqBHILQefdFD") if has_numpy else ()
+    return ATOMS.union(scalars)
 
-    return ATOMS | {numpy.dtype(code).type for code in "?bhilqBHILQefdFD"}
+
+def _is_record(kind: type) -> bool:
+    """Whether this is a dataclass of the user's that is no more than its attributes."""
+    is_custom = any(name in vars(base) for base in kind.__mro__[:-1] for name in _CUSTOM)
+    return dataclasses.is_dataclass(kind) and not is_custom and is_from_home(kind)
 
 
 class Harvest:
@@ -32,6 +39,8 @@ class Harvest:
         self.values: list[Any] = []
         self.n_failed = 0
         self._packed: list[bytes] = []
+        self._array = getattr(sys.modules.get("numpy"), "ndarray", None)
+        self._is_record = functools.cache(_is_record)
 
     @property
     def position(self) -> int:
@@ -39,17 +48,26 @@ class Harvest:
         return self._first + len(self.values)
 
     def add(self, value: Any) -> None:
-        kind, are_fixed = type(value), self.fixed.issuperset
-        if kind in self.fixed or (kind is tuple and are_fixed(map(type, value))):
+        if type(value) in self.fixed:
             self.values.append(value)
-        elif (
-            (kind is list or kind is dict)
-            and are_fixed(map(type, value))
-            and (kind is list or are_fixed(map(type, value.values())))
-        ):
-            self.values.append(value.copy())
+        elif (copy := self._copy(value)) is not None:
+            self.values.append(copy)
         else:
             self._add_packed(self._pack_value(self.position, value))
+
+    def _copy(self, value: Any) -> object:
+        kind, are_fixed = type(value), self.fixed.issuperset
+        if kind is tuple or kind is list:
+            return value[:] if are_fixed(map(type, value)) else None
+        if kind is dict:
+            return value.copy() if are_fixed(map(type, [*value, *value.values()])) else None
+        if kind is self._array:
+            is_plain = value.dtype.type in self.fixed and value.nbytes < LARGE and value.flags.writeable
+            return value.copy("A") if is_plain else None
+        if self._is_record(kind) and are_fixed(map(type, vars(value).values())):
+            vars(copy := object.__new__(kind)).update(vars(value))
+            return copy
+        return None
 
     def add_error(self, packed: bytes) -> None:
         self._add_packed(entry(ERROR, self.position, [packed]))
@@ -59,5 +77,5 @@ class Harvest:
         self._packed.append(b"".join(packed[1]))
         self.values.append(None)
 
-    def parts(self) -> list[Buffer]:
-        return [*entry(VALUES, self._first, [pickle.dumps(self.values, 5)])[1], b"".join(self._packed)]
+    def parts(self, packer: Packer) -> list[Buffer]:
+        return [*entry(VALUES, self._first, packer.pack(self.values))[1], b"".join(self._packed)]

@@ -250,6 +250,6 @@ class Runner:
         if self._is_fork:
             os._exit(0)
         scene.harvest, self._board.words[0] = None, PACKING
-        parts = harvest.parts() + (self._warnings() if self._warned else [])
+        parts = harvest.parts(self._packer) + (self._warnings() if self._warned else [])
         self._report(order, harvest.position, n_failed + harvest.n_failed, parts, is_last=True)
         self._pins = items[::_PIN_EVERY], values[::_PIN_EVERY]

@@ -281,22 +281,24 @@ def test_a_checkpoint_redoes_only_missing_and_failed_calls_and_rounds(any_farm, 
 @pytest.mark.parametrize(
     "show",
     [
-        lambda i, flat, array: flat,
-        lambda i, flat, array: array[:1],
-        lambda i, flat, array: (i, flat),
-        lambda i, flat, array: {"flat": flat} if i % 1000 > 990 else None,
-        lambda i, flat, array: array[0],
+        lambda i, flat, array, point: flat,
+        lambda i, flat, array, point: array[:1],
+        lambda i, flat, array, point: array[0],
+        lambda i, flat, array, point: point,
+        lambda i, flat, array, point: (i, flat),
+        lambda i, flat, array, point: {"flat": flat} if i % 1000 > 990 else None,
     ],
-    ids=["itself", "view", "nested", "seldom", "scalar"],
+    ids=["list", "view", "scalar", "record", "nested", "seldom"],
 )
 def test_a_reused_result_buffer_gives_each_calls_own_value(any_farm, show):
-    flat, array = [0], numpy.zeros(1, int)
+    flat, array, point = [0], numpy.zeros(1, int), Point(0)
 
     def fill(i):
-        flat[0] = array[0] = i
-        return show(i, flat, array)
+        flat[0] = array[0] = point.x = i
+        return show(i, flat, array, point)
 
-    assert any_farm.run(fill, range(10_000)) == [show(i, [i], numpy.array([i])) for i in range(10_000)]
+    expected = [show(i, [i], numpy.array([i]), Point(i)) for i in range(10_000)]
+    assert any_farm.run(fill, range(10_000)) == expected
 
 
 def test_serial_keeps_the_slow_calls_that_finished_among_quick_ones(new_farm):
