@@ -18,6 +18,7 @@ from farmcore import (
     DetachedRun,
     FarmError,
     Resources,
+    StartupError,
     SubmitError,
     dumps,
 )
@@ -309,6 +310,28 @@ def test_the_example_in_the_docs(bench, monkeypatch):
     first, later = (block.partition("```")[0] for block in page.split("```python\n")[1:3])
     subprocess.run([sys.executable, "-c", first], check=True)
     assert subprocess.check_output([sys.executable, "-c", later], text=True).split()[-1] == "168"
+
+
+@pytest.mark.parametrize(
+    ("said", "n_failed_logins"),
+    [
+        ("Connection closed by 127.0.0.1 port 22", 2),
+        ("Connection to login closed by remote host.", 2),
+        ("Permission denied (publickey). Connection closed by 127.0.0.1", 1),
+    ],
+)
+def test_only_a_login_that_is_cut_off_after_a_good_one_is_tried_again(
+    bench, monkeypatch, said, n_failed_logins
+):
+    (fake := bench.folder / "ssh").write_text('#!/bin/bash\nexec sh -c "${@: -1}"\n')
+    fake.chmod(0o700)
+    monkeypatch.setenv("PATH", f"{bench.folder}:{os.environ['PATH']}")
+    run = DetachedRun("steps", via="127.0.0.1", python=sys.executable, run_dir=bench.runs)
+    assert run.status().state == "absent"
+    fake.write_text(f"#!/bin/sh\necho >>'{bench.folder}/tries'; echo '{said}' >&2; exit 255\n")
+    with pytest.raises(StartupError, match="closed by"):
+        list(run.watch(0))
+    assert (bench.folder / "tries").read_text() == "\n" * n_failed_logins
 
 
 @pytest.fixture
