@@ -13,7 +13,8 @@ from farmcore.errors import RemoteTraceback, TransferError
 from farmcore.wire.outcomes import read_error
 from farmcore.wire.pickling import Packer
 
-_RUNNER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "worker", "runner.py")
+_WORKER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "worker")
+_CALLERS = os.path.join(_WORKER, "runner.py"), os.path.join(_WORKER, "harvest.py")
 
 
 def _rebuild(kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
@@ -65,7 +66,7 @@ class ErrorPacker:
         first = error.__traceback__
         if first is None and isinstance(error.__cause__, RemoteTraceback):
             return str(error.__cause__)  # it only passes through this process
-        while first and first.tb_frame.f_code.co_filename == _RUNNER:
+        while first and first.tb_frame.f_code.co_filename in _CALLERS:
             first = first.tb_next
         if error.__context__ or error.__cause__ or isinstance(error, (BaseExceptionGroup, SyntaxError)):
             return "".join(traceback.format_exception(type(error), error, first)).rstrip()

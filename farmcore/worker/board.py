@@ -8,7 +8,7 @@ shelf, so finished work outlives the slot at the cost of a copy, not of a messag
 import mmap
 import os
 from collections.abc import Iterator, Sequence, Sized
-from itertools import chain, compress
+from itertools import compress
 from typing import TypeVar
 
 from farmcore.wire.messages import STRIDE
@@ -36,6 +36,11 @@ def shared_file(size: int) -> int:
     return fd
 
 
+def _noting(items: Iterator[T], start: int, words: memoryview) -> Iterator[T]:
+    for words[0], item in enumerate(items, start):
+        yield item
+
+
 class Board:
     def __init__(self, fd: int = -1) -> None:
         memory = memoryview(mmap.mmap(fd, _SIZE))
@@ -58,23 +63,16 @@ class Board:
         for place in reversed(range(STRIDE)):
             self.gate[place] = 0
 
-    def admit(self, items: Sequence[T], first: int, results: Sized, *, is_rough: bool) -> Iterator[T]:
+    def strides(
+        self, items: Sequence[T], first: int, results: Sized, *, is_rough: bool
+    ) -> Iterator[Iterator[T]]:
         """The items from `first` on, until the gate closes. The caller adds to `results` for each."""
-        words = self.words
-
-        def strides() -> Iterator[Iterator[T]]:
-            for start in range(first, len(items), STRIDE):
-                if first + len(results) < start:
-                    return
-                words[0] = start
-                yield compress(items[start : start + STRIDE], self.gate)
-
-        def noting(admitted: Iterator[T]) -> Iterator[T]:
-            for words[0], item in enumerate(admitted, first):
-                yield item
-
-        admitted = chain.from_iterable(strides())
-        return admitted if is_rough else noting(admitted)
+        for start in range(first, len(items), STRIDE):
+            if first + len(results) < start:
+                return
+            self.words[0] = start
+            admitted = compress(items[start : start + STRIDE], self.gate)
+            yield admitted if is_rough else _noting(admitted, start, self.words)
 
     def commit(self, n_done: int, n_failed: int, n_bytes: int) -> None:
         self.words[1] = n_done << 42 | n_failed << 24 | n_bytes

@@ -8,7 +8,7 @@ is sure to load on the front end, so it can share one pickle.
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from farmcore.wire.frames import LARGE
@@ -32,23 +32,50 @@ def _is_record(kind: type) -> bool:
 
 
 class Harvest:
-    def __init__(self, first: int, pack_value: Callable[[int, object], Entry]) -> None:
-        self._first, self._pack_value = first, pack_value
-        self.fixed = _fixed_types("numpy" in sys.modules)
-        """The types whose values may be appended to `values` directly."""
+    def __init__(
+        self,
+        first: int,
+        pack_value: Callable[[int, object], Entry],
+        pack_error: Callable[[BaseException], bytes],
+    ) -> None:
+        self._first, self._pack_value, self._pack_error = first, pack_value, pack_error
+        self._fixed = _fixed_types("numpy" in sys.modules)
         self.values: list[Any] = []
         self.n_failed = 0
         self._packed: list[bytes] = []
         self._array = getattr(sys.modules.get("numpy"), "ndarray", None)
-        self._is_record = functools.cache(_is_record)
+        self._is_record: Callable[[type], bool] = functools.cache(_is_record)
 
     @property
     def position(self) -> int:
         """That of the call that is running."""
         return self._first + len(self.values)
 
-    def add(self, value: Any) -> None:
-        if type(value) in self.fixed:
+    def gather(
+        self,
+        call: Callable[[Any], Any],
+        strides: Iterable[Iterable[Any]],
+        usual: type,
+        *,
+        stop_on_error: bool,
+    ) -> None:
+        """The tight loop. `usual` is the type of result to expect."""
+        values, quick = self.values, usual if usual in self._fixed else None
+        for stride in strides:
+            for item in stride:
+                try:
+                    value = call(item)
+                    if type(value) is quick:
+                        values.append(value)
+                        continue
+                    self._add(value)
+                except BaseException as error:
+                    self._add_packed(entry(ERROR, self.position, [self._pack_error(error)]))
+                if stop_on_error and self.n_failed:
+                    return
+
+    def _add(self, value: Any) -> None:
+        if type(value) in self._fixed:
             self.values.append(value)
         elif (copy := self._copy(value)) is not None:
             self.values.append(copy)
@@ -56,21 +83,18 @@ class Harvest:
             self._add_packed(self._pack_value(self.position, value))
 
     def _copy(self, value: Any) -> object:
-        kind, are_fixed = type(value), self.fixed.issuperset
+        kind, are_fixed = type(value), self._fixed.issuperset
         if kind is tuple or kind is list:
             return value[:] if are_fixed(map(type, value)) else None
         if kind is dict:
             return value.copy() if are_fixed(map(type, [*value, *value.values()])) else None
         if kind is self._array:
-            is_plain = value.dtype.type in self.fixed and value.nbytes < LARGE and value.flags.writeable
+            is_plain = value.dtype.type in self._fixed and value.nbytes < LARGE and value.flags.writeable
             return value.copy("A") if is_plain else None
         if self._is_record(kind) and are_fixed(map(type, vars(value).values())):
             vars(copy := object.__new__(kind)).update(vars(value))
             return copy
         return None
-
-    def add_error(self, packed: bytes) -> None:
-        self._add_packed(entry(ERROR, self.position, [packed]))
 
     def _add_packed(self, packed: Entry) -> None:
         self.n_failed += packed[0] == ERROR

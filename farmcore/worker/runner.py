@@ -230,26 +230,16 @@ class Runner:
     ) -> None:
         scene, stop_on_error = current.scene, self.specs[order.stream].stop_on_error
         assert scene
-        harvest = scene.harvest = Harvest(1, self._pack_value)
-        values, usual = harvest.values, type(last) if type(last) in harvest.fixed else None
-        admitted = self._board.admit(items, 1, values, is_rough=order.is_rough)
+        harvest = scene.harvest = Harvest(1, self._pack_value, self._pack_error)
+        strides = self._board.strides(items, 1, harvest.values, is_rough=order.is_rough)
         if not self._is_slot:  # no supervisor ends a chunk that overruns
             deadline = time.monotonic() + order.patience_s
-            admitted = takewhile(lambda _: time.monotonic() < deadline, admitted)
+            strides = (takewhile(lambda _: time.monotonic() < deadline, stride) for stride in strides)
         with suppress(ValueError):  # from the gate, in a child that a call has forked
-            for item in admitted:
-                try:
-                    if type(value := call(item)) is usual:
-                        values.append(value)
-                        continue
-                    harvest.add(value)
-                except BaseException as error:
-                    harvest.add_error(self._pack_error(error))
-                if stop_on_error and harvest.n_failed:
-                    break
+            harvest.gather(call, strides, type(last), stop_on_error=stop_on_error)
         if self._is_fork:
             os._exit(0)
         scene.harvest, self._board.words[0] = None, PACKING
         parts = harvest.parts(self._packer) + (self._warnings() if self._warned else [])
         self._report(order, harvest.position, n_failed + harvest.n_failed, parts, is_last=True)
-        self._pins = items[::_PIN_EVERY], values[::_PIN_EVERY]
+        self._pins = items[::_PIN_EVERY], harvest.values[::_PIN_EVERY]
