@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 class Progress(NamedTuple):
     finished: list[Any]
-    doubtful: list[Any]
+    spared: list[Any]
     """Members that must run again, but are not known to have spoilt their outputs."""
-    unstarted: list[Any]
 
 
 def note_start(journal: str, members: list[Any]) -> None:
@@ -38,12 +37,11 @@ def progress(text: str, members: list[Any], is_whole: bool) -> Progress:
     except ValueError:
         notes = {}
     finished = [member for member in members if notes.get(_key(member)) is not None]
-    silent = [member for member in members if _key(member) not in notes]
-    doubtful, unstarted = ([], silent) if is_whole else (silent, [])
+    unstarted = [member for member in members if _key(member) not in notes]
     # If all have finished, the failure came afterwards, and may concern any of them.
     if len(finished) < len(members) and (is_whole or all(_is_intact(j, notes[_key(j)]) for j in finished)):
-        return Progress(finished, doubtful, unstarted)
-    return Progress([], finished + doubtful, unstarted)
+        return Progress(finished, unstarted)
+    return Progress([], finished + unstarted)
 
 
 def _is_intact(member: Any, sizes: list[int | None]) -> bool:

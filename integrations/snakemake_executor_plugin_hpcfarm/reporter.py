@@ -89,7 +89,7 @@ class Reporter:
             flight.failure = text.partition("\n")[0] if text == self._last_error else text
             self._last_error = text
             flight.may_have_started = not isinstance(error, _BEFORE_START)
-            if re.search(r"memory|walltime|time limit", flight.failure):
+            if re.search(r"memory|walltime|time limit|time is up", flight.failure):
                 flight.failure += "\n        A rule asks for memory with mem_mb, and for time with runtime."
         else:
             # Logs too: Snakemake would replace one that it cannot see with an empty file.

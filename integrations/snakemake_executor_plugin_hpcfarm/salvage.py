@@ -2,7 +2,7 @@
 
 Told that a job failed, Snakemake deletes all its outputs: also those of a group's finished members, and the
 old ones of jobs that never started. Finished members are therefore reported as a job that succeeded, and the
-others are spared that clean-up. Unless it is certain that they never started, their outputs stay marked as
+others are spared that clean-up. Unless it is certain that nothing of the job ran, their outputs stay marked as
 incomplete, so that no later run takes them for up to date.
 """
 
@@ -37,19 +37,15 @@ class Salvage:
 
     def failed(self, notes: str, outcome: Outcome | None, may_have_started: bool) -> tuple[Any, Any]:
         """What to report as a success, if anything, and what as the failure."""
-        if may_have_started or self._old != _stamps(self._job):
-            finished, doubtful, unstarted = self._progress(notes, outcome)
-        else:
-            finished, doubtful, unstarted = [], [], members(self._job)
+        is_untouched = not may_have_started and self._old == _stamps(self._job)
+        finished, spared = ([], members(self._job)) if is_untouched else self._progress(notes, outcome)
         if finished and self._job.restart_times >= self._job.attempt and self._is_stranded(finished):
-            finished, doubtful = [], finished + doubtful
+            finished, spared = [], finished + spared
         self._updates.release(finished)
-        self._updates.restore_for_snakemake(spared=doubtful + unstarted)
-        for member in doubtful:
-            internals.spare(member, unmark=False)
+        self._updates.restore_for_snakemake(spared)
+        for member in spared:
+            internals.spare(member, unmark=is_untouched)
             _unprotect(member)
-        for member in unstarted:
-            internals.spare(member, unmark=self._job.attempt == 1)
         if not finished:
             return None, self._job
         from snakemake_executor_plugin_hpcfarm.internals.groups import split
@@ -59,9 +55,9 @@ class Salvage:
     def _progress(self, notes: str, outcome: Outcome | None) -> Progress:
         job = self._job
         if not job.is_group():  # a job begins by removing its old outputs
-            return Progress([], [job] if self._old and self._old == _stamps(job) else [], [])
+            return Progress([], [job] if self._old and self._old == _stamps(job) else [])
         text = outcome.journal if outcome else journal.take(notes) if os.path.isabs(notes) else ""
-        return journal.progress(text, list(job), is_whole=bool(notes and outcome and outcome.returncode == 1))
+        return journal.progress(text, list(job), is_whole=bool(outcome and outcome.returncode == 1))
 
     def _is_stranded(self, finished: list[Any]) -> bool:
         """Whether the rest needs a file that stayed on the node, where its next attempt may not run."""

@@ -61,7 +61,7 @@ def test_a_failed_member_costs_the_others_nothing(tmp_path, path):
     assert {"kept", "needed", "outside"} <= found.keys() and "half" not in found
     assert found["last"][1] == "earlier\n" and found["fails.runs"][1] == "second\n" * 2
     (folder / "mended").touch()
-    log = snakemake(folder, *LOCAL)
+    log = snakemake(folder, *LOCAL, "--rerun-incomplete")
     assert set(re.findall(r"Rule: (\w+)", log)) == {"fails", "last", "all"}
     assert (folder / "last").read_text() == (folder / "second.runs").read_text() == "second\n"
     assert (folder / "ledger").read_text() == "earlier\nfirst\n"
@@ -145,9 +145,9 @@ def test_a_lost_node_vouches_only_for_whole_notes_and_whole_outputs(tmp_path):
     journal.note_start(path, [done, running])
     journal.note_finish(path, [done])
     text = journal.take(path)
-    assert journal.progress(text, jobs, is_whole=True) == ([done], [], [waiting])
-    assert journal.progress(text, jobs, is_whole=False) == ([done], [waiting], [])
-    assert journal.progress(text[:-3], jobs, is_whole=False) == ([], [waiting], [])
-    assert journal.progress("", jobs, is_whole=False) == ([], jobs, [])
+    assert journal.progress(text, jobs, is_whole=True) == ([done], [waiting])
+    assert journal.progress(text, jobs, is_whole=False) == ([done], [waiting])
+    assert journal.progress(text[:-3], jobs, is_whole=False) == ([], [waiting])
+    assert journal.progress("", jobs, is_whole=False) == ([], jobs)
     os.truncate(tmp_path / "1", 2)
-    assert journal.progress(text, jobs, is_whole=False) == ([], [done, waiting], [])
+    assert journal.progress(text, jobs, is_whole=False) == ([], [done, waiting])

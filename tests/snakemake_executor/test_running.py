@@ -135,6 +135,9 @@ def test_a_job_that_never_started_keeps_its_old_output(tmp_path):
     rules = "assert 'NODE' not in os.environ, 'no parse here'\nrule a:\n output: 'a'\n shell: 'echo new > a'"
     folder = make(tmp_path / "run", rules)
     (folder / "a").write_text("earlier")
+    broken = "--hpcfarm-setup", "exit 3", "--retries", "1"
+    assert "StartupError" in snakemake(folder, *LOCAL_FARM, *broken, "-F", returncode=1)
+    # That left no mark of incompleteness either, or this run would stop at it.
     assert "no parse here" in snakemake(folder, *LOCAL_FARM, "--hpcfarm-env", "NODE=1", "-F", returncode=1)
     assert (folder / "a").read_text() == "earlier"
 
@@ -183,7 +186,7 @@ def test_memory_and_walltime_are_named_and_a_larger_attempt_gets_a_larger_job(tm
     limits = "--hpcfarm-max-jobs", "3", "--hpcfarm-memory", "300MB", "--hpcfarm-walltime", "10m"
     log = snakemake(folder, *LOCAL_FARM, *limits, "--keep-going", returncode=1)
     assert re.search(r"Error in rule hungry:\n +message: .*memory", log)
-    assert re.search(r"Error in rule endless:\n +message: .*(walltime|time limit)", log)
+    assert re.search(r"Error in rule endless:\n +message: .*time.*\n.*for time with runtime", log)
     assert (folder / "hungry").exists() and (folder / "starts").read_text() == "started\n"
 
 

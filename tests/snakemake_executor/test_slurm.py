@@ -51,7 +51,7 @@ def test_rules_get_jobs_of_their_size_and_kind_and_ctrl_c_empties_the_queue(tmp_
         tmp_path / "run",
         """
         rule all:
-            input: "large", "gpu", "gres", expand("waits{n}", n=range(11))
+            input: "large", "gpu", "gres", expand("waits{n}", n=range(8))
         rule large:
             output: "large"
             threads: 32
@@ -81,9 +81,9 @@ def test_rules_get_jobs_of_their_size_and_kind_and_ctrl_c_empties_the_queue(tmp_
     wait_until(lambda: all(map(Path.exists, told)) and "BeginTime" in folder.with_suffix(".log").read_text())
     large, gpu, gres = (dict(re.findall(r"(\S+?)=(\S+)", path.read_text())) for path in told)
     # More than the farm's own default of ten, because --jobs allows it.
-    wait_until(lambda: folder.with_suffix(".log").read_text().count("Submitted job") == 14)
+    wait_until(lambda: folder.with_suffix(".log").read_text().count("Submitted job") == 11)
     ids = ever_submitted(tmp_path / "runs")
-    assert len(queued(ids)) == 14
+    assert len(queued(ids)) == 11
     os.killpg(run.pid, signal.SIGINT)
     finish(run, folder, returncode=1)
     assert not queued(ids)

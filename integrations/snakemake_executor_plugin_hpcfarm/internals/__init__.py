@@ -58,11 +58,12 @@ def spare(job: Any, unmark: bool) -> None:
 
     `unmark` takes back the marks of incompleteness that submitting it set, unless they may be older than that.
     """
+    job.is_doubtful = not unmark or getattr(job, "is_doubtful", False)  # also after an earlier attempt
 
     async def skip(*_: Any, **__: Any) -> None:
         del job.postprocess
         workflow = job.dag.workflow
-        if unmark and not problem() and not _may_have_old_marks(workflow):
+        if not (job.is_doubtful or problem() or _may_have_old_marks(workflow)):
             for file in job.output:
                 workflow.persistence._unmark_incomplete(workflow.persistence._get_key(file))
 
