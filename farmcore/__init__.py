@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from farmcore.wire.modules import nested_code, own_module_file
     from farmcore.wire.shipping import dumps, loads
     from farmcore.worker.call import Call, current_call
-    from farmcore.worker.shell import ShellResult, run_shell
+    from farmcore.worker.shell import ShellResult, describe_exit, environment_with, run_shell
 
 __version__ = "0.1.0"
 
@@ -69,7 +69,9 @@ __all__ = [
     "TransferError",
     "WorkerLost",
     "current_call",
+    "describe_exit",
     "dumps",
+    "environment_with",
     "loads",
     "nested_code",
     "own_module_file",
@@ -94,6 +96,8 @@ _HOMES = {
     "Summary": "summary",
     "current_call": "worker.call",
     "read_checkpoint": "runs.checkpoint",
+    "describe_exit": "worker.shell",
+    "environment_with": "worker.shell",
     "run_shell": "worker.shell",
     "DetachedRun": "detached.run",
     "RunStatus": "detached.store",

@@ -50,5 +50,6 @@ class Pace:
         if not self.call_s:
             return 1
         # The tail shrinks so that slots finish together, but not to where the trip costs more than the calls.
-        tail = max(backlog / (2 * n_slots), min(backlog / n_slots + 0.99, 0.0005 / self.call_s))
+        share = min(backlog / n_slots + 0.99, 0.0005 / self.call_s)
+        tail = max(backlog / (2 * n_slots), share, 0.00005 / self.call_s)
         return max(1, int(min(budget / self.call_s, tail, CHUNK_BYTES / (self.result_bytes or 1), MAX_CHUNK)))

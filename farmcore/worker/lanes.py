@@ -13,8 +13,9 @@ from farmcore.units import format_size
 from farmcore.wire import messages as m
 from farmcore.worker.blobs import Blobs
 from farmcore.worker.output import Output, log
-from farmcore.worker.process import Fittings, SlotProcess, describe_exit
+from farmcore.worker.process import Fittings, SlotProcess
 from farmcore.worker.running import Running
+from farmcore.worker.shell import describe_exit
 from farmcore.worker.slots import Slots
 from farmcore.worker.usage import Meter
 
@@ -179,7 +180,8 @@ class Lanes:
                 self.slots.discard(slot)
             elif code != -signal.SIGTERM or now > self._terminated.setdefault(slot, now + 0.3):
                 # A scheduler signals all processes of a job, in any order. That is no crash, so wait and see.
-                self._abort(self._by_slot[slot], "crash", describe_exit(code))
+                hint = ", most likely for lack of memory" * (code == -signal.SIGKILL)
+                self._abort(self._by_slot[slot], "crash", describe_exit(code) + hint)
 
     def check(self, now: float) -> None:
         for running in [running for running in self._running.values() if running.due <= now]:

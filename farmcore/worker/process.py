@@ -53,13 +53,6 @@ def kill_marked(mark: str) -> None:
                 process.kill()
 
 
-def describe_exit(returncode: int) -> str:
-    if returncode >= 0:
-        return f"exited with status {returncode}"
-    name = next((known.name for known in signal.Signals if known == -returncode), f"signal {-returncode}")
-    return f"was killed by {name}" + (", most likely for lack of memory" if name == "SIGKILL" else "")
-
-
 def _passing(size: int, message: Message) -> memoryview:
     """Room for a payload that soon moves on, so that the allocator's own is best."""
     return memoryview(bytearray(size)) if size < KEPT_BYTES else allocate(size)

@@ -41,6 +41,21 @@ class ShellResult(NamedTuple):
         return self
 
 
+def describe_exit(returncode: int) -> str:
+    """As in "was killed by SIGKILL". A shell reports a signal as 128 and its number."""
+    names = {known.value: known.name for known in signal.Signals}
+    if returncode < 0:
+        return f"was killed by {names.get(-returncode, f'signal {-returncode}')}"
+    return f"exited with status {returncode}" + (
+        f" ({name})" if (name := names.get(returncode - 128)) else ""
+    )
+
+
+def environment_with(changes: Mapping[str, str | None]) -> dict[str, str]:
+    """This process's variables with these laid over them. None unsets one."""
+    return {name: value for name, value in {**os.environ, **changes}.items() if value is not None}
+
+
 def run_shell(
     command: Command,
     *,
@@ -54,9 +69,7 @@ def run_shell(
     `env` is added to the slot's variables, and None unsets one. With `echo`, the output is also printed.
     """
     words = [executable, "-c", command] if isinstance(command, str) else command
-    variables = (
-        {key: value for key, value in {**os.environ, **env}.items() if value is not None} if env else None
-    )
+    variables = environment_with(env) if env else None
     tail, decoder = "", codecs.getincrementaldecoder("utf-8")("replace")
     pipe, stdout = subprocess.PIPE, subprocess.STDOUT
     with subprocess.Popen(

@@ -18,7 +18,7 @@ from typing import Any
 
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 
-from farmcore import StartupError, SubmitError
+from farmcore import StartupError, SubmitError, describe_exit
 from snakemake_executor_plugin_hpcfarm.files import POLL_S, unseen
 from snakemake_executor_plugin_hpcfarm.salvage import Salvage
 from snakemake_executor_plugin_hpcfarm.tasks import Outcome, Task
@@ -131,16 +131,9 @@ class Reporter:
 def _describe(outcome: Outcome) -> str:
     code = outcome.returncode
     subject = "The command" if outcome.is_direct else "The job's Snakemake"
-    text = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with status {code}"
-    if code > 128 and code - 128 in signal.valid_signals():
-        text += f" ({_signal_name(code - 128)})"
-    text = f"{subject} {text} on {outcome.host}."
+    text = f"{subject} {describe_exit(code)} on {outcome.host}."
     if code in (-signal.SIGKILL, 128 + signal.SIGKILL) or "SIGKILL" in outcome.output:
         text += " That signal most often means that memory ran out: raise the rule's mem_mb."
     if lines := outcome.output.strip().splitlines()[-_TAIL_LINES:]:
         text += " The end of its output:\n" + textwrap.indent("\n".join(lines), " " * 8)
     return text
-
-
-def _signal_name(number: int) -> str:
-    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

@@ -34,9 +34,5 @@ class Changes(NamedTuple):
         return values
 
 
-def environment(changes: Variables) -> dict[str, str]:
-    return {name: value for name, value in {**os.environ, **changes}.items() if value is not None}
-
-
 def _holds(whole: str, part: str) -> bool:
     return f":{part}:" in f":{whole}:"

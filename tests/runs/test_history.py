@@ -99,7 +99,7 @@ def test_without_a_queue_there_is_no_wait_and_no_advice():
 @pytest.mark.parametrize(
     ("run", "advice"),
     [
-        ({"peak_gb": 1.1}, '2 GB of memory would do for the jobs that asked for 16 GB.'),
+        ({"peak_gb": 1.1}, "2 GB of memory would do for the jobs that asked for 16 GB."),
         ({"peak_gb": 15.2}, "A worker reached 95% of its 16 GB: ask for more memory."),
         (
             {"busy": 0.2, "peak_gb": 1},

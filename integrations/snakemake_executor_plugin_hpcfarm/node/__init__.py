@@ -8,13 +8,12 @@ import tempfile
 import time
 from contextlib import nullcontext, suppress
 
-from farmcore import run_shell
+from farmcore import environment_with, run_shell
 from snakemake_executor_plugin_hpcfarm import journal
 from snakemake_executor_plugin_hpcfarm.files import POLL_S, unseen
 from snakemake_executor_plugin_hpcfarm.node import warm
 from snakemake_executor_plugin_hpcfarm.node.conda import activation
 from snakemake_executor_plugin_hpcfarm.tasks import THREAD_VARIABLES, Outcome, Plain, Shell, Task
-from snakemake_executor_plugin_hpcfarm.variables import environment
 
 _OUTPUT_CHARS = 4000
 
@@ -52,7 +51,7 @@ def _run_command(task: Task, shell: Shell) -> tuple[int, str]:
     """Do what Snakemake's `shell` does."""
     tmpdir = tempfile.gettempdir()
     if shell.tmpdir:
-        tmpdir = string.Template(shell.tmpdir).safe_substitute(environment(task.env))
+        tmpdir = string.Template(shell.tmpdir).safe_substitute(environment_with(task.env))
         os.makedirs(os.path.join(shell.cwd, tmpdir), exist_ok=True)
     _prepare(task, shell)
     env = task.env | dict.fromkeys(THREAD_VARIABLES, str(shell.threads))

@@ -10,8 +10,9 @@ import os
 import shlex
 import subprocess
 
+from farmcore import environment_with
 from snakemake_executor_plugin_hpcfarm.tasks import CondaEnv
-from snakemake_executor_plugin_hpcfarm.variables import Variables, environment
+from snakemake_executor_plugin_hpcfarm.variables import Variables
 
 # What conda's answer depends on.
 _STATE = '"$PATH:${CONDA_PREFIX-}:${CONDA_SHLVL-}"'
@@ -30,7 +31,7 @@ def _activation(conda: CondaEnv, executable: str, changes: frozenset[tuple[str, 
     ask = (
         rf"printf '\0%s\0' {_STATE}; {functions} && PS1=${{PS1:-}} __conda_exe shell.posix activate {address}"
     )
-    env = environment(dict(changes))
+    env = environment_with(dict(changes))
     answer = subprocess.run([executable, "-c", ask], env=env, cwd=conda.cwd, capture_output=True, check=False)
     if answer.returncode or os.path.basename(executable) != "bash" or not _is_stock(conda.base):
         return slow
