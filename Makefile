@@ -34,7 +34,7 @@ demo: $(VENV)/installed
 	HPCFARM_SCHEDULER=$${HPCFARM_SCHEDULER:-local} $(BIN)/python examples/snakemake/run.py
 
 test: $(VENV)/installed
-	PATH="$(BIN):$$PATH" pytest --numprocesses $(TEST_PROCESSES) --dist loadfile $(ARGS)
+	PATH="$(BIN):$$PATH" pytest --numprocesses $(TEST_PROCESSES) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # Without the engines and the testbed, for another Python: make test-core PYTHON=python3.13
 test-core: $(CORE)/installed

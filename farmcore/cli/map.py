@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 import click
 
-from farmcore import Farm, Options, Resources
+from farmcore import Farm, Options, Resources, describe_exit
 from farmcore.cli.flags import setting_flags
 from farmcore.cli.on_node import LINE_VARIABLE, Finished, run_line
 from farmcore.errors import CallCrashed, CallTimeout, WorkerLost
@@ -107,6 +107,4 @@ def _show(future: Future[Finished]) -> str:
     for stream, output in ((sys.stdout, finished.stdout), (sys.stderr, finished.stderr)):
         if output:
             click.echo(output, stream, nl=False)
-    if finished.returncode < 0:
-        return f"signal {-finished.returncode} on {finished.host}"
-    return f"exit status {finished.returncode} on {finished.host}" if finished.returncode else ""
+    return f"it {describe_exit(finished.returncode)} on {finished.host}" if finished.returncode else ""

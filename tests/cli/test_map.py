@@ -39,9 +39,9 @@ def test_failed_lines_are_named_and_the_rest_run(hpcfarm):
     assert done.stdout == "fine\n"
     for part in (
         "oops\nLine 1 ",
-        "exit status 3 on ",
+        "exited with status 3 on ",
         "Line 3 ('sleep 600')",
-        "signal 15",
+        "killed by SIGTERM",
         "3 of 4 lines failed",
     ):
         assert part in done.stderr

@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -79,7 +80,8 @@ def test_late_outputs_and_lost_workers_hold_up_no_other_job(tmp_path):
     job = psutil.Process(int((folder / "starts").read_text()))
     worker = [parent for parent in job.parents() if "farmcore.worker" in parent.cmdline()][-1]
     for process in [worker, *worker.children(recursive=True)]:
-        process.kill()
+        with suppress(psutil.NoSuchProcess):  # a slot dies with its worker
+            process.kill()
     log = finish(run, folder, returncode=1)
     assert re.search(rf"Error in rule loses_its_worker:\n +message: WorkerLost.*{os.uname().nodename}", log)
     assert log.count("Error in rule") == 1 and "(Rule: late)" in log

@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from farmcore import environment_with
 from snakemake_executor_plugin_hpcfarm import variables
 
 
@@ -14,5 +15,5 @@ def test_the_workflows_changes_spare_the_nodes_own_variables(monkeypatch, own, e
     monkeypatch.setattr(os, "environ", {"PATH": "/tools:/bin", "HOST": "login", "NEW": "2", "KEY": "k"})
     changes = variables.Changes.since_start({"KEY": "k"})
     monkeypatch.setattr(os, "environ", {"PATH": own, "HOST": "node", "GONE": "1"})
-    found = variables.environment(changes.for_this_node())
+    found = environment_with(changes.for_this_node())
     assert found == {"PATH": expected, "HOST": "node", "NEW": "2", "KEY": "k"}
