@@ -18,50 +18,11 @@ from farmcore import (
     DetachedRun,
     FarmError,
     Resources,
-    StartupError,
-    SubmitError,
     dumps,
 )
 from farmcore.detached import launch
 from tests.detached.cluster import jobs_left, ledger, masters, wait_for, wait_until_nothing_is_left
-from tests.detached.work import step
-
-RESULTS = [0, 10, 20, 30, 40, 50]
-
-
-class Bench:
-    def __init__(self, folder):
-        self.folder, self.runs = folder, folder / "runs"
-        self.settings = {"scheduler": "local", "max_jobs": 1, "cores": 1, "run_dir": self.runs}
-
-    def run(self, name="steps"):
-        return DetachedRun(name, **self.settings)
-
-    def start(self, items=range(6), **options):
-        run = self.run()
-        run.start(step, items, common={"folder": str(self.folder)}, **options)
-        return run
-
-    def hold(self, **options):
-        """A run that has stored items 0 to 2 and is stuck at item 3."""
-        run = self.start(**options)
-        wait_for(lambda: 3 in ledger(self.folder), "item 3")
-        wait_for(lambda: run.results()[2] is not NOT_RUN, "the checkpoint")
-        return run
-
-    def finish(self, run):
-        (self.folder / "open").touch()
-        assert run.wait().state == "done", run.status()
-        return list(run.fetch())
-
-
-@pytest.fixture
-def bench(tmp_path):
-    bench = Bench(tmp_path)
-    yield bench
-    for record in bench.runs.glob("detached/*/record.json"):
-        DetachedRun(record.parent.name, run_dir=bench.runs).cancel()
-    wait_until_nothing_is_left(bench.runs)
+from tests.detached.work import RESULTS
 
 
 def test_start_fetch_and_cancel_are_safe_to_repeat(bench):
@@ -310,61 +271,6 @@ def test_the_example_in_the_docs(bench, monkeypatch):
     first, later = (block.partition("```")[0] for block in page.split("```python\n")[1:3])
     subprocess.run([sys.executable, "-c", first], check=True)
     assert subprocess.check_output([sys.executable, "-c", later], text=True).split()[-1] == "168"
-
-
-@pytest.mark.parametrize(
-    ("said", "n_failed_logins"),
-    [
-        ("Connection closed by 127.0.0.1 port 22", 2),
-        ("Connection to login closed by remote host.", 2),
-        ("Permission denied (publickey). Connection closed by 127.0.0.1", 1),
-    ],
-)
-def test_only_a_login_that_is_cut_off_after_a_good_one_is_tried_again(
-    bench, monkeypatch, said, n_failed_logins
-):
-    (fake := bench.folder / "ssh").write_text('#!/bin/bash\nexec sh -c "${@: -1}"\n')
-    fake.chmod(0o700)
-    monkeypatch.setenv("PATH", f"{bench.folder}:{os.environ['PATH']}")
-    run = DetachedRun("steps", via="127.0.0.1", python=sys.executable, run_dir=bench.runs)
-    assert run.status().state == "absent"
-    fake.write_text(f"#!/bin/sh\necho >>'{bench.folder}/tries'; echo '{said}' >&2; exit 255\n")
-    with pytest.raises(StartupError, match="closed by"):
-        list(run.watch(0))
-    assert (bench.folder / "tries").read_text() == "\n" * n_failed_logins
-
-
-@pytest.fixture
-def remote(bench):
-    bench.settings |= {
-        "scheduler": "slurm",
-        "via": os.environ["HPCFARM_TEST_SSH_HOST"],
-        "ssh_options": ["-F", os.environ["HPCFARM_TEST_SSH_CONFIG"]],
-        "python": sys.executable,
-    }
-    return bench
-
-
-@pytest.mark.testbed("slurm", "ssh")
-def test_a_master_job_over_ssh_that_dies_leaves_no_job_and_resumes(remote):
-    run = remote.hold(master_job=Resources(walltime="10m"))
-    assert len(jobs_left(remote.runs)) == 2
-    (master,) = masters(remote.runs)
-    master.kill()
-    status = run.wait()
-    assert (status.state, "Its job" in status.message) == ("lost", True)
-    wait_until_nothing_is_left(remote.runs)
-    assert remote.finish(remote.start(master_job=True)) == RESULTS
-    assert ledger(remote.folder) == [0, 1, 2, 3, 3, 4, 5]
-
-
-@pytest.mark.testbed("slurm", "ssh")
-def test_a_waiting_master_job_says_why_and_can_be_cancelled(remote):
-    with pytest.raises(SubmitError, match="nowhere"):
-        remote.start(master_job=Resources(queue="nowhere"))
-    run = remote.start(master_job=Resources(directives="--begin=now+1hour"))
-    wait_for(lambda: "pending (BeginTime" in run.status().message, "the reason")
-    assert run.cancel().state == "cancelled"
 
 
 @pytest.mark.testbed("slurm")

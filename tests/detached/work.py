@@ -3,6 +3,9 @@
 import time
 from pathlib import Path
 
+RESULTS = [0, 10, 20, 30, 40, 50]
+"""Of `step` on the usual six items."""
+
 
 def step(item, folder):
     """Note the call. Items from 3 on wait for the file `open`; item 1 fails while `broken` exists."""
