@@ -16,6 +16,7 @@ from farmcore.front.futures import CallFuture, SubmitStream
 from farmcore.front.inputs import Inputs, as_sequence, check_signature
 from farmcore.front.mapping import MapStream
 from farmcore.front.plan import CallOptionsDict, Plan, check_call_options, check_callable, size_job
+from farmcore.parsers import one_of
 from farmcore.resources import check_count
 from farmcore.results import Results
 from farmcore.units import format_size
@@ -141,7 +142,6 @@ class Options:
 
     def _identity(self, given: CallOptionsDict) -> dict[str, object]:
         """For a checkpoint: the options and settings that decide results."""
-
         if self._desk.settings.via:
             self._desk.ready()  # the login node's files add to the settings
         settings = self._desk.settings
@@ -243,8 +243,7 @@ class Options:
         **options: Unpack[CallOptionsDict],
     ) -> Results:
         """Call `fn` on each set of arguments, and return the results in input order."""
-        if on_error not in ("stop", "collect"):
-            raise ValueError(f'on_error={on_error!r} must be "stop" or "collect"')
+        one_of("stop", "collect")(on_error, "on_error")
         if until is not None and not (check_callable(until, "until") and iterables):
             raise TypeError(
                 "until= passes a result on as the first argument, so it needs an iterable of those"
@@ -259,9 +258,8 @@ class Options:
             if checkpoint is not None:
                 from farmcore.runs.checkpoint import Checkpoint
 
-                identity = {"code": fn, "inputs": inputs.identity(), "until": until} | chosen._identity(
-                    options
-                )
+                identity = {"code": fn, "inputs": inputs.identity(), "until": until}
+                identity |= chosen._identity(options)
                 journal = Checkpoint(checkpoint, inputs.count, identity, if_changed)
                 stack.callback(journal.close)
                 ledger.resume(journal)

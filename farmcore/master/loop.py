@@ -185,7 +185,7 @@ class Master:
             poller.register(fd, select.POLLIN)
         port.admit()
         then = time.monotonic()
-        while self._quit_by is None or not self._has_quit(self._quit_by):
+        while not self._has_quit():
             state.at(now := time.monotonic())
             if now - then > 2:
                 state.fleet.stalled(now - then)
@@ -193,15 +193,16 @@ class Master:
             self._turn(now)
             self._is_asleep = True
             is_busy = self._inbox or state.books.out or port.has_input()
-            for fd, _ in poller.poll(
-                0 if is_busy else max(0, min(state.tick_due, self._ping_due) - now) * 1000
-            ):
+            wait_s = 0 if is_busy else max(0, min(state.tick_due, self._ping_due) - now)
+            for fd, _ in poller.poll(1000 * wait_s):
                 handlers[fd]()
             self._is_asleep = False
 
-    def _has_quit(self, deadline: float) -> bool:
+    def _has_quit(self) -> bool:
+        if self._quit_by is None:
+            return False
         is_awaited = any(worker.cut_off_at is None for worker in self._state.books.workers.values())
-        return not is_awaited or time.monotonic() > deadline
+        return not is_awaited or time.monotonic() > self._quit_by
 
     def _turn(self, now: float) -> None:
         # The sockets come first: a job's end, or a lease's, must not overtake the worker's last results.

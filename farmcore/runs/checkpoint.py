@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from farmcore.errors import CheckpointError, FarmWarning
+from farmcore.parsers import one_of
 from farmcore.runs.fingerprint import Fingerprint
 from farmcore.runs.journal import Journal, Record, Scan
 from farmcore.runs.pickles import Codec
@@ -28,7 +29,6 @@ Chunk = tuple[Sequence[int], list[Any], list[int] | None]
 """Indices, values and rounds. Without rounds the values are results; with them, those rounds' inputs."""
 
 _IDENTITY, _DEFINITION, _CHUNK = b"I", b"D", b"C"
-_CHOICES = ("error", "keep", "restart")
 
 
 class _Identity(msgspec.Struct):
@@ -70,8 +70,7 @@ class Checkpoint:
         self, path: str | os.PathLike[str], n_calls: int, identity: Mapping[str, object], if_changed: str
     ) -> None:
         """Open and lock the checkpoint of the run that the named objects of `identity` describe."""
-        if if_changed not in _CHOICES:
-            raise ValueError(f'if_changed={if_changed!r} must be "error", "keep" or "restart"')
+        one_of("error", "keep", "restart")(if_changed, "if_changed")
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f'checkpoint={path!r} must be the path of a file, such as "run.ckpt"')
         self.path = Path(path).expanduser().resolve()

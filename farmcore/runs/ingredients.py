@@ -17,6 +17,7 @@ from typing import Any
 
 from farmcore.runs import bytecode
 from farmcore.runs.sources import is_own
+from farmcore.wire.pickling import is_bare_dataclass
 
 _OF_THE_PROCESS = (
     *(weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet),
@@ -70,7 +71,7 @@ def record_columns(items: Sequence[Any]) -> list[Sequence[Any]] | None:
         return None
     if kind.__bases__ == (tuple,) and hasattr(kind, "_fields") and not kind.__dictoffset__:
         return [kind._fields, *zip(*items, strict=True)]
-    if _is_bare_dataclass(kind):
+    if is_bare_dataclass(kind):
         items = list(map(vars, items))
     elif kind is not dict:
         return None
@@ -78,13 +79,6 @@ def record_columns(items: Sequence[Any]) -> list[Sequence[Any]] | None:
     if set(map(type, names)) != {str} or not all(map(names.__eq__, map(list, items))):
         return None
     return [names, *(list(map(operator.itemgetter(name), items)) for name in names)]
-
-
-def _is_bare_dataclass(kind: type) -> bool:
-    """Whether an instance is nothing but its `__dict__`."""
-    special = {"__slots__", "__reduce__", "__reduce_ex__", "__getstate__", "__new__"}
-    bases = map(vars, kind.__mro__[:-1])
-    return hasattr(kind, "__dataclass_fields__") and all(map(special.isdisjoint, bases))
 
 
 def _is_shared_generator(value: Any) -> bool:

@@ -91,10 +91,8 @@ class PbsPro(BatchScheduler):
 
     def listing(self, wholes: Sequence[str]) -> dict[str, JobStatus]:
         found = {job_id: self._status(job) for job_id, job in self.attributes(wholes).items()}
-        for (
-            job_id,
-            status,
-        ) in found.items():  # the jobs of an array that is held or moved still show as queued
+        # The jobs of an array that is held or moved still show as queued.
+        for job_id, status in found.items():
             array = found.get(self.whole(job_id), status)
             if status.state == "pending" and array.state == "ended":
                 found[job_id] = array

@@ -177,6 +177,13 @@ class _File(list[Buffer]):
     write = list.append
 
 
+def is_bare_dataclass(kind: type, nor: tuple[str, ...] = ()) -> bool:
+    """Whether an instance is nothing but its `__dict__`, and its classes define none of `nor` either."""
+    special = {"__slots__", "__reduce__", "__reduce_ex__", "__getstate__", "__new__", *nor}
+    bases = map(vars, kind.__mro__[:-1])
+    return hasattr(kind, "__dataclass_fields__") and all(map(special.isdisjoint, bases))
+
+
 def is_from_home(cls: type) -> bool:
     """In a slot: whether the front end is sure to have this class."""
     return cls in _received or (cls.__module__ in IMPORTER.sources and "<locals>" not in cls.__qualname__)

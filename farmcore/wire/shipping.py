@@ -69,11 +69,7 @@ class ChunkPacker:
 
 
 def copy(parts: list[Buffer]) -> list[Buffer]:
-    return [bytes(part) for part in parts]
-
-
-def _snapshot(parts: list[Buffer]) -> list[Buffer]:
-    """As `copy`, for what may be very large."""
+    """Parts that no longer belong to the object that was packed."""
     copies: list[Buffer] = []
     for part in parts:
         if isinstance(part, bytes) or len(part) < LARGE:
@@ -122,7 +118,7 @@ def freeze(
     for part in parts:
         hasher.update(part)
     name = hasher.hexdigest()[:32]
-    return known.get(name) or Frozen(name, _snapshot(parts), size_of(parts), reach.classes())
+    return known.get(name) or Frozen(name, copy(parts), size_of(parts), reach.classes())
 
 
 class Freezer:

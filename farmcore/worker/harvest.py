@@ -5,7 +5,6 @@ as it is; a flat container, record or array is copied, and anything else is pick
 is sure to load on the front end, so it can share one pickle.
 """
 
-import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Iterable
@@ -14,9 +13,7 @@ from typing import Any
 from farmcore.wire.frames import LARGE
 from farmcore.wire.messages import Buffer
 from farmcore.wire.outcomes import ERROR, VALUES, Entry, entry
-from farmcore.wire.pickling import ATOMS, Packer, is_from_home
-
-_CUSTOM = "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__slots__", "__new__", "__del__"
+from farmcore.wire.pickling import ATOMS, Packer, is_bare_dataclass, is_from_home
 
 
 @functools.cache
@@ -27,8 +24,7 @@ def _fixed_types(has_numpy: bool) -> frozenset[object]:
 
 def _is_record(kind: type) -> bool:
     """Whether this is a dataclass of the user's that is no more than its attributes."""
-    is_custom = any(name in vars(base) for base in kind.__mro__[:-1] for name in _CUSTOM)
-    return dataclasses.is_dataclass(kind) and not is_custom and is_from_home(kind)
+    return is_bare_dataclass(kind, nor=("__setstate__", "__del__")) and is_from_home(kind)
 
 
 class Harvest:

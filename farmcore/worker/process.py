@@ -145,8 +145,7 @@ class SlotProcess:
             if n_bytes < len(data):
                 self._outbox.put_back(memoryview(data)[n_bytes:])
                 break
-        if self._outbox.n_bytes or self._events != selectors.EVENT_READ:
-            self._watch()
+        self._watch()
 
     def pause(self, is_paused: bool) -> None:
         """A slot that is not read from waits, which bounds what piles up while the master is away."""

@@ -36,12 +36,8 @@ class Sizing:
         say: Callable[[str], None],
     ) -> None:
         """`typed` is Snakemake's command line, which takes the Slurm plug-in's flags if that is installed."""
-        self._scheduler, self._largest, self._ordinary_cores, self._say = (
-            scheduler,
-            largest,
-            ordinary_cores,
-            say,
-        )
+        self._scheduler, self._say = scheduler, say
+        self._largest, self._ordinary_cores = largest, ordinary_cores
         given = {name: str(value) for name, value in typed.items() if isinstance(value, str | Path)}
         if scheduler != "slurm":
             given = {}

@@ -157,9 +157,8 @@ def _parse_and_serve(task: Task, fork: Fork, link: Connection, output: int) -> b
 
     def serve(execute: spawned.Execute) -> bool:
         link.send(seen := watch.stop())
-        if not isinstance(
-            seen, str
-        ):  # or this process ends with its job, and must flush the top level's files
+        # Otherwise this process ends with its job, and must flush the top level's files.
+        if not isinstance(seen, str):
             gc.freeze()
         with suppress(EOFError):
             while True:
