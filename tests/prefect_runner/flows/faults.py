@@ -80,6 +80,8 @@ def crashes():
     wait([doomed, after])
     futures = counted.map(range(6))
     wait(futures[:3])
+    while futures[3].state.name != "Running":  # what has not left a worker is lost with it
+        time.sleep(0.05)
     Path("reported").touch()
     return {"killer": outcome(doomed), "after": outcome(after), "counted": futures.result()}
 
