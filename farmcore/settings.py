@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 
 from farmcore import parsers
 from farmcore.errors import FarmWarning
+from farmcore.keywords import RUN_OPTIONS, CallOptionsDict
 from farmcore.resources import Resources, Shape, check_count, check_lines
 from farmcore.units import parse_seconds
 
@@ -219,17 +220,6 @@ _OF_A_JOB = {item.name for item in fields(Resources)} | {
     *("setup", "template", "python", "workdir", "env"),
     *("memory_scope", "memory_resource", "parallel_environment", "check_nodes"),
 }
-_CALL_OPTIONS = {
-    "common",
-    "needs",
-    "call_timeout",
-    "retries",
-    "seed",
-    "chunk_size",
-    "label",
-    "priority",
-    "checkpoint",
-}
 _OTHER_TOOLS_WORDS = {
     "partition": "queue",
     "project": "account",
@@ -251,7 +241,9 @@ _OTHER_TOOLS_WORDS = {
 def check_settings(table: Mapping[str, Any]) -> Table:
     """The parsed values of those that are set. A name that is no setting is refused."""
     for name in table:
-        if name in _CALL_OPTIONS:
+        if name in RUN_OPTIONS:
+            raise TypeError(f"{name!r} is no setting of a farm: give it to its run")
+        if name in CallOptionsDict.__optional_keys__:
             raise TypeError(f"{name!r} is no setting of a farm: give it to its run, map or options")
         if name not in _PARSERS:
             raise TypeError(parsers.unknown("setting", name, _PARSERS, _OTHER_TOOLS_WORDS.get(name)))

@@ -151,6 +151,11 @@ class Historian:
             for cell, overlap_s in self._cells(worker, now - seconds, now):
                 cell.add(position, overlap_s * cores)
 
+    def tally(self, name: str, n_failed: int) -> None:
+        if name in self._labels:
+            label = self.history.labels[self._labels[name]]
+            label.n_failed = max(label.n_failed, min(n_failed, label.n_done))
+
     def _new_label(self, name: str) -> int:
         labels = self.history.labels
         if len(labels) < MAX_LABELS:

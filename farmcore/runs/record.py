@@ -37,6 +37,7 @@ class Recorder:
         self._historian = Historian(is_queued)
         self._finished: deque[tuple[float, int, str, int, int, float, int]] = deque()
         self._status = Status(scheduler=scheduler, folder=str(folder.path))
+        self._n_failed = 0
         self._stale = {HEAD_FILE, HISTORY_FILE}
         self._written: dict[str, tuple[float, int]] = {}  # when, and how many bytes
         self._is_cancel_asked = self._is_cancel_taken = self._has_complained = False
@@ -77,6 +78,13 @@ class Recorder:
         if len(self._finished) >= _MOST_WAITING:
             with self._lock:
                 self._tell_finished()
+
+    def tally(self, label: str, n_of_label: int, n_of_farm: int) -> None:
+        """The front end's counts of failed calls, which lag the master's but miss none."""
+        with self._caught_up() as historian:
+            historian.tally(label, n_of_label)
+            self._n_failed = n_of_farm
+            self._stale |= {HEAD_FILE, HISTORY_FILE}
 
     def status(self, status: Status) -> None:
         """About once a second while there is work or a job, and once at the end."""
@@ -141,7 +149,11 @@ class Recorder:
                 began=self._began,
                 updated=time.time(),
                 has_ended=is_last,
-                status=msgspec.structs.replace(self._status, usage=self._status.usage or self.usage()),
+                status=msgspec.structs.replace(
+                    self._status,
+                    usage=self._status.usage or self.usage(),
+                    n_failed=max(self._status.n_failed, self._n_failed),
+                ),
             )
             self._replace(HEAD_FILE, msgspec.json.encode(head))
 

@@ -23,6 +23,16 @@ class Unavailable(FarmError):
     """The scheduler cannot answer now. That says nothing about any job."""
 
 
+class Postponed(Unavailable):
+    """`submit_interval` allows no further submit command yet."""
+
+    def __init__(self, wait_s: float) -> None:
+        super().__init__(f"submit_interval allows the next submit in {wait_s:.0f} s")
+        self.wait_s = wait_s
+        self.ids: list[str] = []
+        """Of the request's jobs that were queued before that."""
+
+
 @dataclass(frozen=True)
 class JobRequest:
     """Jobs of one shape. Job `i` of them runs `python -m farmcore.worker TICKET --job first_job+i`."""
@@ -103,9 +113,16 @@ class Scheduler(ABC):
         """Call before each submit command, to keep to `submit_interval`. Long waits are the master's."""
         wait_s = self._next_submit_at - time.monotonic()
         if wait_s > 5:
-            raise Unavailable(f"submit_interval allows the next submit in {wait_s:.0f} s")
+            raise Postponed(wait_s)
         time.sleep(max(0, wait_s))
         self._next_submit_at = time.monotonic() + self.settings.submit_interval
+
+    def check(self, request: JobRequest) -> None:  # noqa: B027
+        """Raise `SubmitError` or `ValueError` if it is certain that these jobs could never start."""
+
+    def trimmed(self, job_id: str) -> Shape | None:
+        """What a submitted job asks for, if that may be less than its request's `shape`."""
+        return None
 
     @abstractmethod
     def submit(self, request: JobRequest) -> list[str]:

@@ -30,8 +30,9 @@ from tenacity import (
 )
 
 from farmcore.errors import SubmitError
+from farmcore.resources import Shape
 from farmcore.runs.folder import RunFolder
-from farmcore.schedulers.base import JobRequest, JobStatus, Unavailable
+from farmcore.schedulers.base import JobRequest, JobStatus, Postponed, Unavailable
 from farmcore.schedulers.commands import Outcome
 from farmcore.schedulers.directives import NEVER, DirectiveScheduler
 from farmcore.schedulers.files import (
@@ -51,6 +52,7 @@ _GONE = "no longer in the queue"
 @dataclass
 class _Job:
     number: int
+    shape: Shape
     output: Path
     submitted_at: float
     seen: JobStatus | None = None
@@ -95,6 +97,9 @@ class BatchScheduler(DirectiveScheduler):
         self._strays_possible = False
         self._history_after = 0.0
         self._stuck: set[str] = set()
+        # What refusals have taught must outlast a `Postponed`, or the same would be tried for ever.
+        self._resume_size = 0
+        self._too_long: set[Shape] = set()
 
     @abstractmethod
     def run_submit(self, request: JobRequest, name: str, script: Path) -> Outcome:
@@ -130,7 +135,7 @@ class BatchScheduler(DirectiveScheduler):
         with suppress(Unavailable):
             self._cancel_strays()
         ids: list[str] = []
-        size = request.count
+        size, self._resume_size = self._resume_size or request.count, 0
         while len(ids) < request.count:
             size = min(size, self.max_array, request.count - len(ids))
             try:
@@ -139,13 +144,22 @@ class BatchScheduler(DirectiveScheduler):
                 if size == 1:
                     break
                 size //= 2
+            except Postponed as pause:
+                pause.ids, self._resume_size = ids, size * (size < request.count - len(ids))
+                raise
             except (Unavailable, SubmitError):
                 if not ids:
                     raise
                 break  # the caller must learn of the jobs so far; its next submit meets the error again
         return ids
 
+    def trimmed(self, job_id: str) -> Shape:
+        return self._jobs[job_id].shape
+
     def _submit_array(self, request: JobRequest) -> list[str]:
+        is_rounded = 0 < request.least.walltime_s < request.shape.walltime_s
+        if is_rounded and request.shape in self._too_long:
+            return self._submit_unrounded(request)
         try:
             script = self.script(request)
         except ValueError as error:
@@ -166,7 +180,8 @@ class BatchScheduler(DirectiveScheduler):
         if outcome.code:
             self._strays_possible = was_possible
             self._check_limits(outcome, request)
-            if 0 < request.least.walltime_s < request.shape.walltime_s and "limit" in outcome.text.lower():
+            if is_rounded and "limit" in outcome.text.lower():
+                self._too_long.add(request.shape)
                 return self._submit_unrounded(request)
         problem = "refused the job" if outcome.code else "gave no job id that can be read"
         raise SubmitError(
@@ -203,7 +218,7 @@ class BatchScheduler(DirectiveScheduler):
             index = self.first_index + offset
             ids.append(self.element(new_id, index) if request.count > 1 else self.single(new_id))
             output = self.folder.logs / (self.output_name(request) + f"-{index}" * (request.count > 1))
-            self._jobs[ids[-1]] = _Job(request.first_job + offset, output, time.monotonic())
+            self._jobs[ids[-1]] = _Job(request.first_job + offset, request.shape, output, time.monotonic())
         return ids
 
     def status(self, ids: Sequence[str]) -> dict[str, JobStatus]:

@@ -115,14 +115,20 @@ class DirectiveScheduler(Scheduler):
 
     def fitted(self, request: JobRequest) -> JobRequest:
         """The request, within what some node can give. Raises `SubmitError` if its calls need more."""
-        shape, replaced = request.shape, self.replaced(request.shape)
-        if not (request.settings.check_nodes and any(shape[:4])) or "queue" in replaced:
-            return request
-        unasked: dict[str, Any] = {_SIZES[name]: math.inf for name in replaced & _SIZES.keys()}
-        nodes = [node._replace(**unasked) for node in self._listed_nodes(shape)]
-        shape, note = fit(shape, request.least, nodes, os.environ.get(self.queue_variable, ""))
+        shape, note = self._fit(request)
         self.note_once(note)
         return replace(request, shape=shape)
+
+    def check(self, request: JobRequest) -> None:
+        self._fit(request)
+
+    def _fit(self, request: JobRequest) -> tuple[Shape, str]:
+        shape, replaced = request.shape, self.replaced(request.shape)
+        if not (request.settings.check_nodes and any(shape[:4])) or "queue" in replaced:
+            return shape, ""
+        unasked: dict[str, Any] = {_SIZES[name]: math.inf for name in replaced & _SIZES.keys()}
+        nodes = [node._replace(**unasked) for node in self._listed_nodes(shape)]
+        return fit(shape, request.least, nodes, os.environ.get(self.queue_variable, ""))
 
     def note_once(self, note: str) -> None:
         if note and note not in self._notes:

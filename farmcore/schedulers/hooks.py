@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import cast
 
 from farmcore.errors import SubmitError
-from farmcore.schedulers.base import JobRequest, Scheduler, Unavailable
+from farmcore.schedulers.base import JobRequest, Postponed, Scheduler, Unavailable
 from farmcore.schedulers.commands import run_command
 from farmcore.schedulers.environment import job_environment
 
@@ -19,7 +19,11 @@ class _Hooks(Scheduler):
     def submit(self, request: JobRequest) -> list[str]:
         if problem := self._run_hook("before_submit", []):
             raise SubmitError(problem)
-        ids = super().submit(request)  # type: ignore[safe-super]
+        try:
+            ids = super().submit(request)  # type: ignore[safe-super]
+        except Postponed as pause:
+            self._notify("after_submit", pause.ids)
+            raise
         self._notify("after_submit", ids)
         return ids
 

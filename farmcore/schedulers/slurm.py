@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
 
+from farmcore.errors import SubmitError
 from farmcore.resources import Shape
 from farmcore.runs.folder import RunFolder
 from farmcore.schedulers.base import Cause, JobRequest, JobStatus
@@ -31,6 +32,10 @@ _ENDED: dict[str, Cause] = {
 _NEVER_STARTS = re.compile(
     r"Partition(Config|TimeLimit)|JobHeld|held|DependencyNeverSatisfied|BadConstraints|InvalidQOS"
     r"|NotAllowed|Max\w*Per(Job|Node)|QOSMin|MaxMemPerLimit"
+)
+# A trial also fails for what may pass, such as nodes that are down or a limit on the user's jobs.
+_UNKNOWN = re.compile(
+    r"Invalid (partition|account|qos|feature|generic resource|license)|reservation is invalid|unrecognized option"
 )
 
 # sbatch lets these variables beat a script's directives, so each is dropped when the script has its option.
@@ -80,6 +85,7 @@ class Slurm(BatchScheduler):
     def __init__(self, settings: Settings, folder: RunFolder) -> None:
         super().__init__(settings, folder)
         self._cluster_of: dict[str, str] = {}
+        self._tried = {Shape().site}
         self._clusters_file = folder.path / "slurm-clusters"
 
     def queues(self) -> list[str]:
@@ -96,6 +102,20 @@ class Slurm(BatchScheduler):
         if re.search(r"(^|\s)(-q|--qos|--reservation)", directives):  # these can lift time limits
             return [node._replace(walltime_s=math.inf) for node in nodes]
         return nodes
+
+    def check(self, request: JobRequest) -> None:
+        """Whether Slurm knows the names in a job, only a trial tells. That may count as a submit command."""
+        super().check(request)
+        site = request.shape.site
+        if site in self._tried or self.settings.submit_interval or not request.settings.check_nodes:
+            return
+        script = self.script(request)
+        outcome = self.run(["sbatch", "--test-only"], stdin=script, env=self._submit_environment(script))
+        if outcome.code and _UNKNOWN.search(outcome.text):
+            raise SubmitError(
+                f"slurm would refuse a job of {request.shape}: {' '.join(outcome.text.split())}"
+            )
+        self._tried.add(site)
 
     def script_leak(self) -> str:
         configuration = self.ask("scontrol", "show", "config")

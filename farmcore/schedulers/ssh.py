@@ -67,6 +67,9 @@ class SshPool(ProcessScheduler):
         exports = {name: value for name, value in given.items() if value}
         return render_script(self, request, ticket="- <&3 3<&-", exports=exports)
 
+    def check(self, request: JobRequest) -> None:
+        self._able(request)
+
     def submit(self, request: JobRequest) -> list[str]:
         write_ticket(self.folder, request)
         self.status([job_id for places in self._places.values() for job_id in places])
