@@ -37,6 +37,7 @@ _BEFORE_GREETING = re.compile(
 _DENIED = re.compile(
     r"Permission denied|[Aa]uthentication fail|Host key verif|Connection (closed|reset) by (?!peer)"
 )
+_CLOSED = re.compile(r"Connection (to \S+ )?(closed|reset) by")
 _NETWORK = re.compile(
     r"connect to host|Could not resolve|timed out|not responding|Broken pipe|exchange_identification"
     r"|Connection (reset|refused)|Network is|mux_client"
@@ -103,6 +104,27 @@ def is_denial(said: str) -> bool:
     before its greeting is sure to have cost no attempt.
     """
     return bool(_DENIED.search(_BEFORE_GREETING.sub("", said)))
+
+
+class RepeatedLogins:
+    """A link that breaks during a login looks like a denial. After a good login, that is doubted once."""
+
+    def __init__(self) -> None:
+        self._last_was_good = False
+
+    def run_module(self, settings: Settings, module: str, input: bytes, timeout_s: float | None) -> bytes:
+        try:
+            output = run_module(settings, module, input=input, timeout_s=timeout_s)
+        except Unreachable:
+            raise
+        except StartupError as error:
+            last_was_good, self._last_was_good = self._last_was_good, False
+            rest, n_closes = _CLOSED.subn("", str(error))
+            if last_was_good and n_closes and not is_denial(rest):
+                raise Unreachable(f"The link to {settings.via} broke during a login.") from error
+            raise
+        self._last_was_good = True
+        return output
 
 
 class RemoteModule:

@@ -23,7 +23,6 @@ from farmcore.settings import Settings
 log = logging.getLogger("hpcfarm")
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.+-]{0,199}")
-_CLOSED = re.compile(r"Connection (to \S+ )?(closed|reset) by")
 _ANSWER_S = 300
 _LEAST_BYTES_PER_S = 10_000
 
@@ -43,7 +42,7 @@ class DetachedRun:
         self.name = name
         self.id = id
         self.settings = Settings.load(**settings)
-        self._has_logged_in = False
+        self._logins = ssh.RepeatedLogins()
 
     def __repr__(self) -> str:
         return f"DetachedRun({self.name!r}, id={self.id!r})"
@@ -189,7 +188,8 @@ class DetachedRun:
             return service.Service(self.settings, request.name, request.id).answer(request, payload, environ)
         question = requests.pack(requests.Envelope(self.settings.to_remote(), request), payload)
         if self.settings.via:
-            answer = self._ask_over_ssh(question, _answer_time(request, payload))
+            timeout_s = _answer_time(request, payload)
+            answer = self._logins.run_module(self.settings, service.__name__, question, timeout_s)
         else:
             answer = _run_service(question, environ)
         reply, payload = requests.unpack(answer, requests.Reply)
@@ -197,21 +197,6 @@ class DetachedRun:
             raise getattr(errors, reply.refusal.kind, ValueError)(reply.refusal.message)
         assert reply.status
         return reply.status, payload
-
-    def _ask_over_ssh(self, question: bytes, timeout_s: float | None) -> bytes:
-        """A link that breaks during a login looks like a refusal. After a good login, it is doubted once."""
-        try:
-            answer = ssh.run_module(self.settings, service.__name__, input=question, timeout_s=timeout_s)
-        except ssh.Unreachable:
-            raise
-        except StartupError as error:
-            has_logged_in, self._has_logged_in = self._has_logged_in, False
-            rest, n_closes = _CLOSED.subn("", str(error))
-            if has_logged_in and n_closes and not ssh.is_denial(rest):
-                raise ssh.Unreachable(f"The link to {self.settings.via} broke during a login.") from error
-            raise
-        self._has_logged_in = True
-        return answer
 
 
 def _check_complete(status: RunStatus) -> None:
