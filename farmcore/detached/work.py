@@ -1,5 +1,6 @@
 """The arguments of a detached run: checked here, where the caller can still be told, and then packed."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -7,13 +8,17 @@ from farmcore.detached.store import RunStatus
 from farmcore.errors import TransferError
 from farmcore.front.inputs import Inputs
 from farmcore.front.plan import check_call_options, check_callable
+from farmcore.options import Options
 from farmcore.parsers import one_of
 from farmcore.runs.fingerprint import fingerprint
 from farmcore.wire.failures import describe
 from farmcore.wire.shipping import dumps
 
-_OF_RUN = ("on_error", "rows", "names", "dtype", "until")
-_DECIDE_RESULTS = ("common", "seed", "rows", "names", "dtype", "until", "slot_setup", "on_request")
+_OF_RUN = tuple(inspect.getfullargspec(Options.run).kwonlyargs)
+_DECIDE_RESULTS = (
+    *("common", "seed", "slot_setup", "on_request"),
+    *(name for name in _OF_RUN if name not in ("on_error", "checkpoint", "if_changed")),
+)
 
 
 class Earlier(NamedTuple):
