@@ -32,7 +32,7 @@ class Master:
         self.attempt = attempt
         self.settings, self.lease_s = attempt.read_plan()
         self._report = Report(state="running")
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._farm: Farm | None = None
         self._why_cancelled = ""
         self._n_logged = dict.fromkeys(_LOGGED, 0)
@@ -48,15 +48,13 @@ class Master:
             self._update(state=state, message=message)
         else:
             self._update(state="done", n_bytes=self.attempt.outcome.stat().st_size)
-            if not self._report.n_errors:
-                for path in (self.attempt.checkpoint, self.attempt.work, self.attempt.items):
-                    path.unlink(missing_ok=True)
 
     def _work(self) -> None:
         fn, iterables, reduce, options = loads(self.attempt.work.read_bytes())
         if self.attempt.items.exists():
             iterables = [_earlier_outcome(self.attempt)]
-        farm = self._farm = Farm(self.settings)
+        with self._lock:  # no job may start once `_cancel` has found that there is none
+            farm = self._farm = Farm(self.settings)
         farm.subscribe(self._on_event)
         log.addFilter(lambda record: record.getMessage() not in farm.status().usage.splitlines())
         try:
@@ -122,13 +120,15 @@ class Master:
             self._cancel(f"Nobody asked after it within its lease of {format_time(self.lease_s)}.")
 
     def _cancel(self, why: str) -> None:
-        if farm := self._farm:
+        with self._lock:
+            farm = self._farm
+            if not (farm or self._why_cancelled):  # no job is up, and nothing else could stop a long `reduce`
+                with contextlib.suppress(OSError):
+                    self._update(state="cancelled", message=why)
+                os._exit(0)
+        if farm:
             self._why_cancelled = self._why_cancelled or why
             farm.cancel()
-        elif not self._why_cancelled:  # no job is up, and nothing else could stop a long `reduce`
-            with contextlib.suppress(OSError):
-                self._update(state="cancelled", message=why)
-            os._exit(0)
 
 
 def _earlier_outcome(attempt: Attempt) -> Any:

@@ -74,6 +74,9 @@ class Service:
         if note is None:
             _give_up(attempt)
         report = _report(attempt)
+        if _is_complete(attempt, report):  # a master that did this could be late, and hit the next attempt
+            for path in (attempt.checkpoint, attempt.work, attempt.items):
+                path.unlink(missing_ok=True)
         return self._describe(record, replace(report, message=note) if note and report.is_live else report)
 
     def _is_current(self, record: Record) -> bool:
@@ -152,8 +155,7 @@ class Service:
                 self._stop(record)
             if record:
                 status, attempt = self._status(record, is_locked=True), self.folder.attempt(record)
-                is_complete = status.state == "done" and not status.n_errors and _has_outcome(attempt, status)
-                if status.is_live or is_complete:
+                if status.is_live or _is_complete(attempt, status):
                     _set_deadline(attempt, request.time_limit_s)
                     return status
             record = self._prepare(record, request, work)
@@ -223,6 +225,10 @@ def _has_outcome(attempt: Attempt, report: Report) -> bool:
         os.listdir(attempt.path)  # makes an NFS client look afresh
         return attempt.outcome.stat().st_size == report.n_bytes
     return False
+
+
+def _is_complete(attempt: Attempt, report: Report) -> bool:
+    return report.state == "done" and not report.n_errors and _has_outcome(attempt, report)
 
 
 def _check_outcome(attempt: Attempt, status: RunStatus) -> None:
