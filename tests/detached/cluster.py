@@ -1,7 +1,8 @@
 """What tests of detached runs need around them: a bare interpreter, a link that can be cut, and a ledger."""
 
 import contextlib
-import os
+import functools
+import glob
 import socket
 import subprocess
 import sysconfig
@@ -23,6 +24,15 @@ def wait_for(condition, what, seconds=200, pause=0.1):
     return value
 
 
+@contextlib.contextmanager
+def reserved_port():
+    """A port that the kernel gives to nobody else, while a server that asks for it by number can listen on it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
 def python_without_airflow(folder):
     """An interpreter with every installed package but Airflow and the adapters."""
     venv.create(folder, symlinks=True)
@@ -36,10 +46,11 @@ def python_without_airflow(folder):
 
 def jobs_left(run_dir):
     """The Slurm jobs and local workers of the farms and masters that have their folders here."""
-    folders = [*Path(run_dir).glob("2*"), *Path(run_dir).glob("detached/*/*/2*")]
-    names = {f"hpcfarm-{folder.name}{suffix}" for folder in folders for suffix in ("", "-command")}
+    find = functools.partial(glob.glob, root_dir=run_dir)  # `Path.glob` trips over a folder that goes away
+    folders = find("2*") + find("detached/*/*/2*")
+    names = {f"hpcfarm-{Path(folder).name}{suffix}" for folder in folders for suffix in ("", "-command")}
     left = []
-    if names and any(path for folder in folders for path in folder.glob("*.sh")):
+    if names and any(find(f"{folder}/*.sh") for folder in folders):
         left += subprocess.check_output(["squeue", "-ho", "%i", "-n", ",".join(names)], text=True).split()
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
@@ -50,16 +61,21 @@ def jobs_left(run_dir):
 
 def masters(run_dir):
     """The processes of the detached masters that have their folders here."""
-    return [
-        process
-        for process in psutil.process_iter(["cmdline"])
-        if "farmcore.detached.master" in (words := process.info["cmdline"] or [""])
-        and words[-1].startswith(f"{run_dir}{os.sep}")
-    ]
+    parents = {}
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if "farmcore.detached.master" in (words := process.cmdline()) and words[-1].startswith(
+                f"{run_dir}/"
+            ):
+                parents[process] = process.ppid()
+    # A master's child has its command line too, until it has become squeue or a worker.
+    return [process for process, parent in parents.items() if parent not in {each.pid for each in parents}]
 
 
 def wait_until_nothing_is_left(run_dir):
-    wait_for(lambda: not jobs_left(run_dir) and not masters(run_dir), "an empty queue", seconds=60, pause=0.5)
+    wait_for(
+        lambda: not jobs_left(run_dir) and not masters(run_dir), "an empty queue", seconds=150, pause=0.2
+    )
 
 
 class Link:

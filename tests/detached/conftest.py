@@ -22,8 +22,8 @@ class Bench:
         return run
 
     def hold(self, **options):
-        """A run that has stored items 0 to 2 and is stuck at item 3."""
-        run = self.start(**options)
+        """A run that has stored items 0 to 2 and is stuck at item 3. Larger chunks may overtake each other."""
+        run = self.start(chunk_size=1, **options)
         wait_for(lambda: 3 in ledger(self.folder), "item 3")
         wait_for(lambda: run.results()[2] is not NOT_RUN, "the checkpoint")
         return run

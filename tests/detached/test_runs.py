@@ -37,6 +37,7 @@ def test_start_fetch_and_cancel_are_safe_to_repeat(bench):
     assert list(bench.run().fetch()) == RESULTS
     assert bench.run().status().attempt == 1
     assert ledger(bench.folder) == [0, 1, 2, 3, 4, 5]
+    assert not list(bench.runs.glob("detached/steps/*/checkpoint"))
     assert stat.S_IMODE((bench.runs / "detached").stat().st_mode) == 0o700
 
 
@@ -140,12 +141,15 @@ def test_a_caller_that_stops_on_errors_never_attaches_to_a_run_that_collects_the
 
 
 def test_a_run_that_nobody_asks_after_cancels_itself(bench):
-    run = bench.start(lease=4)
-    wait_for(lambda: run.status().is_live and 3 in ledger(bench.folder), "item 3")
+    run, lease = bench.hold(lease="10m"), bench.runs / "detached" / "steps" / "lease"
+    os.utime(lease, (asked_at := time.time() - 300,) * 2)
+    assert run.status().state == "running"
+    assert lease.stat().st_mtime > asked_at + 299
+    os.utime(lease, (time.time() - 601,) * 2)
     wait_until_nothing_is_left(bench.runs)
     status = run.status()
     assert status.state == "cancelled"
-    assert "lease of 4 s" in status.message
+    assert "lease of 10 min" in status.message
 
 
 def test_a_caller_that_attaches_sets_the_time_limit(bench):
