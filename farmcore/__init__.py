@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from farmcore.results import NOT_RUN, Results
     from farmcore.runs.checkpoint import read_checkpoint
     from farmcore.schedulers import resolve_name as scheduler_name
+    from farmcore.schedulers import scheduler_traits
     from farmcore.settings import Settings
     from farmcore.summary import Summary
     from farmcore.wire.failures import portable
@@ -79,6 +80,7 @@ __all__ = [
     "read_checkpoint",
     "run_shell",
     "scheduler_name",
+    "scheduler_traits",
 ]
 
 _HOMES = {
@@ -102,6 +104,7 @@ _HOMES = {
     "DetachedRun": "detached.run",
     "RunStatus": "detached.store",
     "scheduler_name": "schedulers",
+    "scheduler_traits": "schedulers",
     "portable": "wire.failures",
     "nested_code": "wire.modules",
     "own_module_file": "wire.modules",

@@ -9,8 +9,9 @@ from typing import Any, Self, TypeVar
 
 from farmcore.events import Event, Status
 from farmcore.front.desk import Desk
+from farmcore.front.plan import check_call_options, size_job
 from farmcore.options import Options
-from farmcore.resources import Shape
+from farmcore.resources import Resources, Shape
 from farmcore.schedulers import resolve_name
 from farmcore.settings import Settings
 
@@ -64,6 +65,13 @@ class Farm(Options, Executor):
     def largest(self) -> Shape:
         """The most cores, memory and GPUs that one job can have; -1 where the scheduler has the last word."""
         return self._desk.ready().largest
+
+    def check(self, needs: Resources) -> None:
+        """Raise the `ValueError` or `SubmitError` that a call with these needs is sure to meet. Queues nothing."""
+        desk, ready = self._desk, self._desk.ready()
+        call, job, is_special = size_job(check_call_options(needs=needs)["needs"], desk.settings, ready)
+        if ready.scheduler != "serial":
+            desk.check_job(job, job.cut_to([call]) if is_special else job)
 
     def on_hosts(
         self,

@@ -15,7 +15,8 @@ from farmcore.front.desk import Desk
 from farmcore.front.futures import CallFuture, SubmitStream
 from farmcore.front.inputs import Inputs, as_sequence, check_signature
 from farmcore.front.mapping import MapStream
-from farmcore.front.plan import CallOptionsDict, Plan, check_call_options, check_callable, size_job
+from farmcore.front.plan import Plan, check_call_options, check_callable, size_job
+from farmcore.keywords import CallOptionsDict
 from farmcore.parsers import one_of
 from farmcore.resources import check_count
 from farmcore.results import Results

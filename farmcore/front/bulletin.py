@@ -3,6 +3,7 @@
 import logging
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 from farmcore.allowance import Allowance
 from farmcore.events import Event, Status
 from farmcore.summary import message_of, traceback_of
-from farmcore.wire.messages import Buffer, Logged, Message, Note, Printed
+from farmcore.wire.messages import Buffer, Logged, Message, Note, Printed, Tally
 
 logger = logging.getLogger("hpcfarm")
 _MOST_FAILURES = 200
@@ -29,7 +30,8 @@ class Bulletin:
         self._failures: dict[tuple[str, str, str], int] = {}
         self._unrecorded: set[tuple[str, str, str]] = set()
         self._output = Allowance(burst=1 << 20, per_s=1 << 14)
-        self._failed_labels: set[str] = set()
+        self._failed_labels = Counter[str]()
+        self._unrecorded_labels: set[str] = set()
         self._kinds = Allowance(burst=_MOST_FAILURES, per_s=0.5)
         self._warnings = Allowance(burst=20, per_s=0.1)
 
@@ -95,10 +97,11 @@ class Bulletin:
     def failure(self, label: str, index: int, error: BaseException) -> None:
         kind, message = type(error).__name__, message_of(error).encode(errors="replace").decode()
         key = label, kind, message
+        self._failed_labels[label] += 1
+        self._unrecorded_labels.add(label)
         if key not in self._failures:
-            if label in self._failed_labels and not self._kinds.take(1):
+            if self._failed_labels[label] > 1 and not self._kinds.take(1):
                 return
-            self._failed_labels.add(label)
             if len(self._failures) >= 10 * _MOST_FAILURES:
                 self.record_failures()
                 del self._failures[next(iter(self._failures))]
@@ -114,6 +117,9 @@ class Bulletin:
         self._unrecorded.add(key)
 
     def record_failures(self) -> None:
+        while self._unrecorded_labels:
+            label = self._unrecorded_labels.pop()
+            self._send(Tally(label, self._failed_labels[label], self.n_failed))
         while self._unrecorded:
             label, kind, message = key = self._unrecorded.pop()
             data = {"label": label, "type": kind, "message": message, "count": self._failures[key]}

@@ -15,13 +15,14 @@ from functools import partial
 from typing import Any
 
 from farmcore import errors
-from farmcore.errors import CallKilled, FarmError
+from farmcore.errors import CallKilled, FarmError, SubmitError
 from farmcore.front import lifetime
 from farmcore.front.blobs import Blobs
 from farmcore.front.bulletin import Bulletin, logger
 from farmcore.front.futures import SubmitStream
 from farmcore.front.requests import Answerers, answer
 from farmcore.front.stream import Stream
+from farmcore.resources import Shape
 from farmcore.settings import Settings
 from farmcore.wire import messages as m
 from farmcore.wire.outcomes import Outcomes, read_error, read_outcomes
@@ -40,6 +41,7 @@ class Desk:
         self.submit_streams: dict[Hashable, SubmitStream] = {}
         self._streams: dict[int, Stream] = {}
         self._ids = itertools.count(1)
+        self._checks: dict[int, queue.SimpleQueue[str]] = {}
         self._is_threaded = settings.scheduler != "serial" or bool(settings.via)
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._answerers = Answerers()
@@ -100,6 +102,16 @@ class Desk:
             self.check_accepts()
         assert self._ready
         return self._ready
+
+    def check_job(self, shape: Shape, least: Shape) -> None:
+        """Ask the scheduler, wherever the master runs."""
+        self.check_may_wait()
+        with self.lock:
+            self.check_accepts()
+            verdict = self._checks[number := next(self._ids)] = queue.SimpleQueue()
+            self.send(m.Check(number, shape, least))
+        if problem := verdict.get():
+            raise SubmitError(problem)
 
     def _start(self) -> None:
         if not self._is_threaded:
@@ -277,6 +289,8 @@ class Desk:
                     self.settings = settings_there(payload)
                 self._ready = message
                 self._has_answered.set()
+            case m.Checked():
+                self._checks.pop(message.number).put(message.problem)
             case m.Cancelled():
                 self.cancel(message.reason)
             case m.Ended():
@@ -334,6 +348,8 @@ class Desk:
             stream.error = stream.error or self._failure or CallKilled("Stopped, because the farm has ended")
             self._remove(stream)
         self.submit_streams.clear()
+        for verdict in self._checks.values():
+            verdict.put(ended.text or "The farm has ended")
         self.blobs.sweep(float("inf"))
         self._answerers.close()
         self._has_answered.set()

@@ -4,11 +4,11 @@ import inspect
 import math
 import operator
 from collections.abc import Callable, Mapping
-from datetime import timedelta
 from functools import partial
 from types import FunctionType
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple
 
+from farmcore.keywords import RUN_OPTIONS
 from farmcore.parsers import unknown
 from farmcore.resources import Resources, Shape, check_count
 from farmcore.settings import Settings
@@ -19,20 +19,6 @@ from farmcore.wire.reach import refuse_generator
 _GB = 1 << 30
 _HOUR = 3600
 _LAZY = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-
-
-class CallOptionsDict(TypedDict, total=False):
-    common: Mapping[str, Any] | None
-    needs: Resources | None
-    call_timeout: float | str | timedelta | None
-    retries: int
-    seed: int | str | None
-    chunk_size: int | None
-    label: str | None
-    priority: float
-    slot_setup: Callable[[], object] | None
-    on_message: Callable[[Any], object] | None
-    on_request: Callable[[Any], object] | None
 
 
 class Plan(NamedTuple):
@@ -61,7 +47,7 @@ def check_call_options(**options: Any) -> dict[str, Any]:
 
 
 def _no_option(name: str) -> str:
-    if name in ("on_error", "rows", "names", "dtype", "until", "checkpoint", "if_changed"):
+    if name in RUN_OPTIONS:
         return f"{name}= is an option of run alone"
     if name in ("cores", "memory", "gpus", "walltime", "queue", "account"):
         return (

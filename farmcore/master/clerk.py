@@ -9,13 +9,14 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from farmcore.errors import FarmError
-from farmcore.master.books import CancelJob, InspectJob, PollJobs, SubmitJobs
+from farmcore.errors import FarmError, SubmitError
+from farmcore.master.books import CancelJob, InspectJob, PollJobs, SubmitJobs, ToFront
 from farmcore.master.fleet import Fleet
-from farmcore.schedulers import JobRequest, JobStatus, Scheduler, Unavailable
+from farmcore.schedulers import JobRequest, JobStatus, Postponed, Scheduler, Unavailable
+from farmcore.wire.messages import Check, Checked
 from farmcore.wire.ticket import Ticket
 
-Errand = SubmitJobs | CancelJob | InspectJob | PollJobs
+Errand = SubmitJobs | CancelJob | InspectJob | PollJobs | Check
 _FINAL_TRIES = 3
 
 
@@ -76,6 +77,17 @@ class Clerk:
             self._report({errand.job: JobStatus("ended", errand.reason)})
         elif isinstance(errand, PollJobs):
             self._poll_soon()
+        elif isinstance(errand, Check):
+            answer = ToFront(Checked(errand.number, self._objection(errand)))
+            self._post(lambda: self._fleet.books.out.append(answer))
+
+    def _objection(self, check: Check) -> str:
+        try:
+            settings = self._scheduler.settings.for_profile(check.shape.profile)
+            self._scheduler.check(JobRequest(1, 1, check.shape, check.least, settings))
+        except Exception as error:  # any other leaves the question to the submit
+            return str(error) if isinstance(error, SubmitError | ValueError) else ""
+        return ""
 
     def _poll_soon(self) -> None:
         self._pause_s = self._scheduler.poll_s[0]
@@ -92,6 +104,9 @@ class Clerk:
                 errand.first_job, errand.n_jobs, errand.shape, errand.least, settings, ticket
             )
             ids = self._scheduler.submit(request)
+        except Postponed as pause:
+            self._queued(numbers[: len(pause.ids)], pause.ids)
+            self._post(partial(self._fleet.postponed, numbers[len(pause.ids) :], pause.wait_s, str(pause)))
         except Unavailable as problem:
             self._post(partial(self._fleet.not_submitted, numbers, str(problem), ""))
         except Exception as error:
@@ -100,10 +115,14 @@ class Clerk:
             )
             self._post(partial(self._fleet.not_submitted, numbers, text, "SubmitError"))
         else:
-            self._ids.update(zip(numbers, ids, strict=False))
-            self._post(partial(self._fleet.submitted, numbers, ids))
-            self._pause_s = self._scheduler.poll_s[0]
-            self._poll_due = min(self._poll_due, time.monotonic() + self._pause_s)
+            self._queued(numbers, ids)
+
+    def _queued(self, numbers: range, ids: list[str]) -> None:
+        self._ids.update(zip(numbers, ids, strict=False))
+        trimmed = {job_id: self._scheduler.trimmed(job_id) for job_id in ids}
+        self._post(partial(self._fleet.submitted, numbers, ids, trimmed))
+        self._pause_s = self._scheduler.poll_s[0]
+        self._poll_due = min(self._poll_due, time.monotonic() + self._pause_s)
 
     def _poll(self) -> None:
         least_s, most_s = self._scheduler.poll_s

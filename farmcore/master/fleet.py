@@ -8,6 +8,7 @@ from farmcore.master.books import Books, CancelJob, Forget, InspectJob, PollJobs
 from farmcore.master.calls import Calls
 from farmcore.master.dispatch import Dispatch
 from farmcore.master.model import Job, Pool, Worker
+from farmcore.resources import Shape
 from farmcore.schedulers.base import JobStatus
 from farmcore.units import format_size, format_time
 from farmcore.wire import messages as m
@@ -31,13 +32,15 @@ class Fleet:
     def has_jobs_by_hand(self) -> bool:
         return self._n_by_hand > 0
 
-    def submitted(self, numbers: Sequence[int], ids: Sequence[str]) -> None:
+    def submitted(
+        self, numbers: Sequence[int], ids: Sequence[str], trimmed: Mapping[str, Shape | None] | None = None
+    ) -> None:
         books = self.books
         for number, job_id in zip(numbers, ids, strict=False):
             if job := books.jobs.get(number):
                 job.id = job_id
                 job.state = "pending" if job.state == "submitting" else job.state
-                shape = job.pool.shape
+                shape = (trimmed or {}).get(job_id) or job.pool.shape
                 sizes = {
                     name: getattr(shape, name) for name in ("cores", "memory_bytes", "gpus", "walltime_s")
                 }
@@ -60,6 +63,12 @@ class Fleet:
             pool.not_before = self.books.now + min(60, 2 ** min(self._n_refusals - 1, 6))
             if self._n_refusals % 10 == 1:
                 self.books.note("warning", f"Jobs cannot be submitted now, and will be tried again: {text}")
+
+    def postponed(self, numbers: Sequence[int], wait_s: float, text: str) -> None:
+        if pool := self._forget_unsubmitted(numbers):
+            pool.not_before = self.books.now + wait_s
+            if not pool.jobs:
+                self.books.note("warning", f"Calls wait for a job: {text}")
 
     def _forget_unsubmitted(self, numbers: Sequence[int]) -> Pool | None:
         pool = None

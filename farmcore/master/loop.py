@@ -125,6 +125,10 @@ class Master:
     def send(self, message: m.Message, parts: m.Parts = ()) -> None:
         if isinstance(message, m.Quit):
             self._post(self._quit)
+        elif isinstance(message, m.Check):
+            self._clerk.put(message)
+        elif isinstance(message, m.Tally):
+            self._post(partial(self._recorder.tally, *astuple(message)))
         elif isinstance(message, m.Note):
             self._post(partial(self._recorder.event, message.event))
         else:

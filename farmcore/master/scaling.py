@@ -101,10 +101,7 @@ class Scaling:
             job = self.books.jobs[number] = Job(number, pool)
             pool.jobs[job] = pool.starting[job] = None
         needs = [stream.spec.needs for stream in pool.queue]
-        least = pool.shape
-        if pool.is_special:
-            sizes = ("cores", "memory_bytes", "gpus", "walltime_s")
-            least = least._replace(**{name: max(getattr(each, name) for each in needs) for name in sizes})
+        least = pool.shape.cut_to(needs) if pool.is_special else pool.shape
         pool.wanted_at = self.books.now
         self.books.out.append(SubmitJobs(first, n_jobs, pool.shape, least))
 

@@ -140,6 +140,22 @@ class Away(Message):
     is_away: bool
 
 
+class Check(Message):
+    """Asks whether the scheduler could ever start such a job."""
+
+    number: int
+    shape: Shape
+    least: Shape
+
+
+class Tally(Message):
+    """Failed calls, for the record. Only the front end sees a result that misfits `dtype` or will not load."""
+
+    label: str
+    n_of_label: int
+    n_of_farm: int
+
+
 class Quit(Message):
     """Cancel every job and end."""
 
@@ -154,6 +170,11 @@ class Ready(Message):
     largest: Shape
     is_queued: bool
     hosts: tuple[str, ...]
+
+
+class Checked(Message):
+    number: int
+    problem: str
 
 
 class Cut(Message):
