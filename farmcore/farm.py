@@ -71,7 +71,7 @@ class Farm(Options, Executor):
         desk, ready = self._desk, self._desk.ready()
         call, job, is_special = size_job(check_call_options(needs=needs)["needs"], desk.settings, ready)
         if ready.scheduler != "serial":
-            desk.check_job(job, job.cut_to([call]) if is_special else job)
+            desk.check_job(job, job.cut_to([call] if is_special else [call, job]))
 
     def on_hosts(
         self,

@@ -245,11 +245,12 @@ class DirectiveScheduler(Scheduler):
             "output_per_job": is_array and bool(is_plain),
             "no_requeue": True,
             "log": f"{quote(self.folder.logs)}/job-{job}.log",
-            "unset": self.presets,
             "exports": self._exports(request.shape),
         }
         variables |= self.variables(request) | dict.fromkeys(self.replaced(request.shape), 0)
-        return render_script(self, request, ticket=self.ticket(request), job=job, **variables)
+        return render_script(
+            self, request, ticket=self.ticket(request), job=job, unset=self.presets, **variables
+        )
 
     def _exports(self, shape: Shape) -> dict[str, object]:
         variables = {} if self.forwards_environment else self.environment()

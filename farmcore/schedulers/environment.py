@@ -13,6 +13,9 @@ _PRIVATE = re.compile(
     re.VERBOSE,
 )
 
+COMMANDS_ONLY = ("SLURM_JWT",)
+"""Credentials that a scheduler's commands need and pass on, so that a worker's script must drop them."""
+
 # What describes a job that the caller itself runs in. A new job would take it for its own.
 _OF_A_JOB = re.compile(
     r"""SLURM_(?!(CONF|CONF_SERVER|CLUSTERS|JWT)$).* | SLURMD_.* | SRUN_.*

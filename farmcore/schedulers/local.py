@@ -7,7 +7,7 @@ from farmcore.errors import SubmitError
 from farmcore.resources import Shape
 from farmcore.runs.folder import RunFolder
 from farmcore.schedulers.base import JobRequest
-from farmcore.schedulers.environment import job_environment
+from farmcore.schedulers.environment import COMMANDS_ONLY, job_environment
 from farmcore.schedulers.files import write_ticket
 from farmcore.schedulers.processes import ProcessScheduler
 from farmcore.settings import Settings
@@ -75,7 +75,7 @@ class Local(ProcessScheduler):
 
     def _start_job(self, request: JobRequest, job: int, gpu_ids: tuple[str, ...]) -> str:
         settings = request.settings
-        env = job_environment() | {
+        env = {name: value for name, value in job_environment().items() if name not in COMMANDS_ONLY} | {
             "FARMCORE_SCHEDULER": self.name,
             "FARMCORE_CORES": str(request.shape.cores),
             "FARMCORE_MEMORY": str(request.shape.memory_bytes),

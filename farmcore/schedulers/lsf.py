@@ -70,13 +70,19 @@ class Lsf(BatchScheduler):
     def nodes(self, shape: Shape) -> list[Node]:
         """bsub itself refuses what is over a queue's limits."""
         slots = {row["HOST_NAME"]: row.get("MAX", "") for row in self._table("bhosts", "-X")}
-        return [
-            Node(
-                int(most) if (most := slots.get(row["HOST_NAME"], "")).isdecimal() else math.inf, memory_bytes
-            )
-            for row in self._table("lshosts")
-            if (memory_bytes := listed_size(row.get("maxmem", "")))
-        ]
+        gpus = self._gpus() if shape.gpus else {}
+        nodes = []
+        for row in self._table("lshosts"):
+            if memory_bytes := listed_size(row.get("maxmem", "")):
+                most = slots.get(host := row["HOST_NAME"], "")
+                cores = int(most) if most.isdecimal() else math.inf
+                nodes.append(Node(cores, memory_bytes, gpus.get(host, 0) if gpus else math.inf))
+        return nodes
+
+    def _gpus(self) -> dict[str, int]:
+        """By host. It is empty where LSF is too old to count them, or is not set up to."""
+        listing = self.ask("bhosts", "-X", "-o", "host_name ngpus")
+        return {host: int(count) for host, count in re.findall(r"(?m)^(\S+) +(\d+) *$", listing)}
 
     def script_leak(self) -> str:
         return "shows a job's script and variables to other users, and promises no file mode for `bsub -f`"

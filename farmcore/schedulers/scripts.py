@@ -5,8 +5,10 @@ import os
 import re
 import shlex
 import sys
+from collections.abc import Sequence
 
 from farmcore.schedulers.base import JobRequest, Scheduler
+from farmcore.schedulers.environment import COMMANDS_ONLY
 from farmcore.schedulers.files import ticket_path
 from farmcore.schedulers.templating import render
 from farmcore.setup_lines import guarded_setup
@@ -22,7 +24,13 @@ def quote(word: str | os.PathLike[str]) -> str:
 
 
 def render_script(
-    scheduler: Scheduler, request: JobRequest, *, ticket: str, job: str = "", **more: object
+    scheduler: Scheduler,
+    request: JobRequest,
+    *,
+    ticket: str,
+    job: str = "",
+    unset: Sequence[str] = (),
+    **more: object,
 ) -> str:
     """`ticket` and `job` are shell text for the worker's arguments; `more` adds or replaces variables."""
     settings = request.settings
@@ -38,7 +46,7 @@ def render_script(
         "directives": (),
         "logs": quote(scheduler.folder.logs),
         "log": "",
-        "unset": (),
+        "unset": unset,
         "exports": {},
         "workdir": quote(os.path.abspath(settings.workdir or ".")),
         "workdir_is_set": bool(settings.workdir),
@@ -48,6 +56,8 @@ def render_script(
         "worker": f"exec {command}",
         **more,
     }
+    if not request.command:  # which may be a master, and submit in turn
+        variables["unset"] = [*unset, *(name for name in COMMANDS_ONLY if name in os.environ)]
     script = render(settings.template or scheduler.template, scheduler.name, variables)
     if command not in script:
         raise ValueError(

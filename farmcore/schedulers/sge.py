@@ -62,7 +62,7 @@ class GridEngine(BatchScheduler):
         )
         scopes = self._consumables() if shape.memory_bytes or shape.gpus else {}
         memory = settings.memory_resource or next(filter(scopes.get, _MEMORY_RESOURCES), "mem_free")
-        gpu = next((name for name in _GPU_RESOURCES if name in scopes), "gpu")
+        gpu = _gpu_resource(scopes) or "gpu"
         # A resource that is not consumed is compared with what the host has, so it takes the job's total.
         scope = scopes.get(memory) or ("core" if memory.startswith("h_") else "job")
         return variables | {
@@ -84,15 +84,29 @@ class GridEngine(BatchScheduler):
 
     def nodes(self, shape: Shape) -> list[Node]:
         """Not `qsub -w v`, which ignores load values, and so refuses any request for mem_free."""
-        nodes = []
-        for host in _parse_xml(self.ask("qhost", "-q", "-xml")).iter("host"):
+        nodes, gpu = [], _gpu_resource(self._consumables()) if shape.gpus else ""
+        for host in _parse_xml(self.ask("qhost", *["-F", gpu] * bool(gpu), "-q", "-xml")).iter("host"):
             memory_bytes = listed_size(host.findtext("hostvalue[@name='mem_total']", ""))
             for queue in host.iter("queue") if memory_bytes else ():
                 name, slots = queue.get("name", ""), queue.findtext("queuevalue[@name='slots']", "")
                 limits_s = [clock_seconds(limit) or math.inf for limit in self._time_limits(name)]
                 cores = int(slots) if slots.isdecimal() else math.inf
-                nodes.append(Node(cores, memory_bytes, math.inf, max(limits_s, default=math.inf), name))
+                gpus = self._gpus(host, name, gpu, shape.gpus) if gpu else math.inf
+                nodes.append(Node(cores, memory_bytes, gpus, max(limits_s, default=math.inf), name))
         return nodes
+
+    def _gpus(self, host: ElementTree.Element, queue: str, resource: str, wanted: int) -> float:
+        """qhost tells only how many are free, and nothing of those that a queue defines."""
+        free = host.findtext(f"resourcevalue[@name='{resource}']")
+        if free is None:
+            return math.inf if f"{resource}=" in self._qconf("-sq", queue) else 0
+        if (number := re.match(r"\d+", free)) and int(number[0]) >= wanted:
+            return math.inf
+        total = re.search(
+            rf"(?m)^complex_values.*[ ,]{resource}=(\d+)",
+            self._qconf("-se", host.get("name", "")).replace("\\\n", ""),
+        )
+        return int(total[1]) if total else math.inf
 
     def _time_limits(self, queue: str) -> list[str]:
         """The queue's h_rt, and then those of its hosts that differ."""
@@ -189,6 +203,10 @@ class GridEngine(BatchScheduler):
 
     def named(self, name: str) -> list[str]:
         return [job_id for job in self._queue() if job.findtext("JB_name") == name for job_id in _ids(job)]
+
+
+def _gpu_resource(resources: dict[str, str]) -> str:
+    return next((name for name in _GPU_RESOURCES if name in resources), "")
 
 
 def _parse_xml(output: str) -> ElementTree.Element:
