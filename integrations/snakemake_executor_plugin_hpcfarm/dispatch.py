@@ -7,15 +7,25 @@ from typing import TYPE_CHECKING, Any
 from snakemake.exceptions import WorkflowError
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 
-from farmcore import CallFuture, Farm, FarmError, Options, Resources, Settings, scheduler_name
+from farmcore import (
+    Farm,
+    FarmError,
+    Options,
+    Resources,
+    Settings,
+    scheduler_name,
+    scheduler_traits,
+)
 from snakemake_executor_plugin_hpcfarm import internals, node
 from snakemake_executor_plugin_hpcfarm.flags import PATHS, farm_arguments
+from snakemake_executor_plugin_hpcfarm.needs import resources_of
 from snakemake_executor_plugin_hpcfarm.news import News
 from snakemake_executor_plugin_hpcfarm.node import warm
 from snakemake_executor_plugin_hpcfarm.plans import Planner
+from snakemake_executor_plugin_hpcfarm.preflight import check_rules
 from snakemake_executor_plugin_hpcfarm.reporter import Flight, Reporter
 from snakemake_executor_plugin_hpcfarm.salvage import Salvage
-from snakemake_executor_plugin_hpcfarm.sizing import ON_THIS_MACHINE, Sizing
+from snakemake_executor_plugin_hpcfarm.sizing import Sizing
 from snakemake_executor_plugin_hpcfarm.tasks import Fork
 from snakemake_executor_plugin_hpcfarm.variables import Changes
 
@@ -24,8 +34,6 @@ if TYPE_CHECKING:
 
 _AT_ONCE = 25
 """Jobs that are submitted together, which saves thread switches."""
-
-_WITHOUT_QUEUE = (*ON_THIS_MACHINE, "ssh", "mpi")
 
 
 class Dispatcher:
@@ -51,7 +59,7 @@ class Dispatcher:
 
     def run(self, jobs: list[Any]) -> None:
         if not self._farm:
-            self._start()
+            self._start(jobs)
         changes = Changes.since_start(self._executor.envvars())
         jobs = sorted(jobs, key=lambda job: -job.priority)
         for start in range(0, len(jobs), _AT_ONCE):
@@ -91,10 +99,10 @@ class Dispatcher:
         scheduler.lift(self._workflow, typed)
         return path, "" if path == PATHS[0] else f"--hpcfarm-path is {path}"
 
-    def _start(self) -> None:
+    def _start(self, jobs: list[Any]) -> None:
         given = self._settings.given()
         defaults: dict[str, Any] = {"progress": False}
-        if self._scheduler not in _WITHOUT_QUEUE:
+        if scheduler_traits(self._scheduler or self._settings.scheduler).is_queued:
             defaults["max_jobs"] = self._settings.allowed_jobs(self._workflow.resource_settings.nodes)
         self._reporter, self._news = Reporter(self._executor, self._say_once), News(self._logger)
         try:
@@ -105,13 +113,13 @@ class Dispatcher:
             raise WorkflowError(f"hpcfarm: {error}") from None
         scheduler = self._scheduler or self._farm.status().scheduler
         self._sizing = Sizing(scheduler, largest, self._settings.cores or 1, self._typed, self._say_once)
-        self._sizing.check(self._workflow.dag.needrun_jobs())
+        check_rules(self._workflow.dag, jobs, self._sizing, self._farm)
 
     def _register(self, job: Any, changes: Changes) -> tuple[Flight, Resources] | None:
         """Log the job and mark its outputs as incomplete. A job that cannot be asked for fails instead."""
         salvage = Salvage(job, self._workflow)
         try:
-            wanted = self._sizing.of(job)
+            wanted = self._sizing.translate(resources_of(job))
         except ValueError as error:
             salvage.failed("", None, may_have_started=False)
             self._reporter.fail(job, f"The job was not started: {error}.")
@@ -125,11 +133,9 @@ class Dispatcher:
         job, task = flight.job, flight.task
         if not self._slot_setup and isinstance(task.way, Fork):
             self._slot_setup = functools.partial(warm.prepare, task, task.way, self._executor.cores)
-        try:
-            future = self._options(job.name, wanted, job.priority).submit(node.run, task)
-        except (ValueError, FarmError) as error:
-            (future := CallFuture()).set_exception(error)
-        self._reporter.follow(flight, future)
+        self._reporter.follow(
+            flight, lambda: self._options(job.name, wanted, job.priority).submit(node.run, task)
+        )
 
     def _new_options(self, label: str, wanted: Resources, priority: float) -> Options:
         assert self._farm

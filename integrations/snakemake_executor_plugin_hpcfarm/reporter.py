@@ -18,7 +18,7 @@ from typing import Any
 
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 
-from farmcore import StartupError, SubmitError, describe_exit
+from farmcore import FarmError, StartupError, SubmitError, describe_exit
 from snakemake_executor_plugin_hpcfarm.files import POLL_S, unseen
 from snakemake_executor_plugin_hpcfarm.salvage import Salvage
 from snakemake_executor_plugin_hpcfarm.tasks import Outcome, Task
@@ -52,8 +52,12 @@ class Reporter:
         self._thread = threading.Thread(target=self._run, name="hpcfarm-reporter", daemon=True)
         self._thread.start()
 
-    def follow(self, flight: Flight, future: Future[Outcome]) -> None:
-        self.flights.add(flight)
+    def follow(self, flight: Flight, submit: Callable[[], Future[Outcome]]) -> None:
+        self.flights.add(flight)  # first, so that Ctrl-C finds every job that may be running
+        try:
+            future = submit()
+        except (ValueError, FarmError) as error:
+            (future := Future()).set_exception(error)
         future.add_done_callback(lambda _: self._ended.put((flight, future)))
 
     def stop(self) -> None:

@@ -3,18 +3,15 @@
 import functools
 import os
 import shlex
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from snakemake.exceptions import InputFunctionException, WorkflowError
+from snakemake.exceptions import WorkflowError
 
-from farmcore import Resources
-from snakemake_executor_plugin_hpcfarm.needs import needs, resources_of, slurm_names
-
-ON_THIS_MACHINE = ("local", "serial")
+from farmcore import Resources, scheduler_traits
+from snakemake_executor_plugin_hpcfarm.needs import needs, slurm_names
 
 _PARTITIONS = "SNAKEMAKE_SLURM_PARTITIONS"
 
@@ -37,6 +34,7 @@ class Sizing:
     ) -> None:
         """`typed` is Snakemake's command line, which takes the Slurm plug-in's flags if that is installed."""
         self._scheduler, self._say = scheduler, say
+        self._is_local = scheduler_traits(scheduler).is_local
         self._largest, self._ordinary_cores = largest, ordinary_cores
         given = {name: str(value) for name, value in typed.items() if isinstance(value, str | Path)}
         if scheduler != "slurm":
@@ -51,22 +49,13 @@ class Sizing:
         ]
         self._known = functools.lru_cache(maxsize=1024)(self._translate)
 
-    def of(self, job: Any) -> Resources:
+    def translate(self, resources: Mapping[str, Any]) -> Resources:
         """Raises ValueError for what cannot be honoured."""
-        return self._known(tuple(resources_of(job).items()))
-
-    def check(self, jobs: Iterable[Any]) -> None:
-        """Refuse now what would be refused hours into the run, judging each rule by one of its jobs."""
-        for name, job in {job.rule.name: job for job in jobs if not job.is_local}.items():
-            try:
-                with suppress(InputFunctionException, WorkflowError):  # they may need files yet to be made
-                    self.of(job)
-            except ValueError as error:
-                raise WorkflowError(f"hpcfarm: in rule {name}, {error}.") from None
+        return self._known(tuple(resources.items()))
 
     def _translate(self, items: tuple[tuple[str, Any], ...]) -> Resources:
         resources = dict(items)
-        if self._scheduler in ON_THIS_MACHINE:
+        if self._is_local:
             return self._cut_to_this_machine(resources)
         if self._scheduler != "slurm" and (names := slurm_names(resources)):
             raise ValueError(

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import wait_until
+
 WORKFLOWS = Path(__file__).with_name("workflows")
 TOOLS = Path(os.environ.get("SNAKEMAKE_TEST_TOOLS", "/var/tmp/hpcfarm-snakemake-tools"))
 
@@ -53,9 +55,15 @@ def start(folder, *arguments, env=None):
         )
 
 
-def finish(process, folder, returncode=0):
+def wait_for(process, condition):
+    """For something that this Snakemake is to bring about."""
+    wait_until(lambda: condition() or process.poll() is not None, 200)
+    assert process.poll() is None, "Snakemake has ended"
+
+
+def finish(process, folder, returncode=0, seconds=200):
     try:
-        process.wait(200)
+        process.wait(seconds)
     finally:
         process.kill()
     log = folder.with_suffix(".log").read_text()

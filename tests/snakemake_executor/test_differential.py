@@ -2,14 +2,31 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from tests.snakemake_executor.helper import CLUSTER, LOCAL, LOCAL_FARM, copy, files, snakemake, tools, ways
+from tests.snakemake_executor.helper import (
+    CLUSTER,
+    LOCAL,
+    LOCAL_FARM,
+    copy,
+    files,
+    finish,
+    snakemake,
+    start,
+    tools,
+    ways,
+)
 
-AWKWARD = {"GREETING": 'a "quoted" $HOME'}
+pytestmark = pytest.mark.timeout(700)  # the reference executors start a Snakemake for each job
+
+GREETING = 'a "quoted" $HOME'
+PAPERMILL = shlex.quote(str(Path(__file__).with_name("steady_papermill.py")))
+KINDS_ENV = {"GREETING": GREETING, "BASH_FUNC_papermill%%": f'() {{ python {PAPERMILL} "$@"; }}'}
 
 
 def run(name, folder, *arguments, **options):
@@ -17,27 +34,32 @@ def run(name, folder, *arguments, **options):
     return files(folder), log
 
 
+def run_kinds(folder, *arguments):
+    """A service has only --latency-wait to make its output."""
+    return run("kinds", folder, *arguments, "--latency-wait", "120", env=KINDS_ENV)
+
+
 @pytest.fixture(scope="module")
 def every_kind(tmp_path_factory):
-    return run("kinds", tmp_path_factory.mktemp("kinds") / "local", *LOCAL, env=AWKWARD)[0]
+    return run_kinds(tmp_path_factory.mktemp("kinds") / "local", *LOCAL)[0]
 
 
 def test_every_kind_of_rule_gives_the_local_executors_files(tmp_path, every_kind):
-    found, log = run("kinds", tmp_path / "farm", *LOCAL_FARM, env=AWKWARD)
+    found, log = run_kinds(tmp_path / "farm", *LOCAL_FARM)
     assert found == every_kind
     assert found["work/ledger.txt"][1] == "earlier\n1\n2\n3\n"
     assert found["work/logs/flagged.log"][1] == "new\n" and "work/folder/stale" not in found
-    assert AWKWARD["GREETING"] in found["work/shell/two words.txt"][1]
+    assert GREETING in found["work/shell/two words.txt"][1]
     direct = {rule for rule, way in ways(log).items() if way == "shell"}
     assert direct == {"seed", "command", "other_shell", "split", "square", "flagged"}
     assert set(ways(log).values()) == {"shell", "fork"}
-    assert "Nothing to be done" in snakemake(tmp_path / "farm", *LOCAL, env=AWKWARD)
+    assert "Nothing to be done" in snakemake(tmp_path / "farm", *LOCAL, env=KINDS_ENV)
 
 
 @pytest.mark.soak
 @pytest.mark.parametrize("path", ["fork", "plain"])
 def test_every_kind_of_rule_on_the_slower_paths(tmp_path, every_kind, path):
-    found, log = run("kinds", tmp_path / "farm", *LOCAL_FARM, "--hpcfarm-path", path, env=AWKWARD)
+    found, log = run_kinds(tmp_path / "farm", *LOCAL_FARM, "--hpcfarm-path", path)
     assert found == every_kind
     assert set(ways(log).values()) == {path}
 
@@ -46,7 +68,7 @@ def test_shortcuts_give_what_a_job_on_a_cluster_gives(tmp_path):
     env = {"PLACE": "login", "UNWANTED": "set"}
     common = "--default-resources", "tmpdir='$PWD/scratch/$PLACE'"
     reference = copy("traps", tmp_path / "cluster")
-    snakemake(reference, *CLUSTER, *common, env=env | {"PWD": str(reference)})
+    finish(start(reference, *CLUSTER, *common, env=env | {"PWD": str(reference)}), reference, seconds=500)
     # With one slot, `before` and `after` meet the same warm process.
     farm = *LOCAL_FARM, "--hpcfarm-cores", "1", "--hpcfarm-env", "PLACE=node"
     found, log = run("traps", tmp_path / "farm", *farm, *common, env=env | {"PWD": str(tmp_path / "farm")})

@@ -73,12 +73,12 @@ def test_the_rest_is_refused_by_name(name, value, remedy):
 
 
 def test_the_slurm_plugins_flags_and_resources_depend_on_the_scheduler():
-    job = SimpleNamespace(resources={"_cores": 1, "constraint": "avx2"}, is_group=lambda: False)
+    job = {"_cores": 1, "constraint": "avx2"}
     slurm = Sizing("slurm", ANY, 1, {"slurm_qos": "long", "slurm_partition_config": MISSING}, None)
-    assert slurm.of(job).directives == ("--constraint=avx2", "--qos=long")
+    assert slurm.translate(job).directives == ("--constraint=avx2", "--qos=long")
     with pytest.raises(
         ValueError, match=r"constraint is for Slurm, but the scheduler is sge.*hpcfarm_profile"
     ):
-        Sizing("sge", ANY, 1, {}, None).of(job)
+        Sizing("sge", ANY, 1, {}, None).translate(job)
     with pytest.raises(WorkflowError, match="--slurm-partition-config"):
         Sizing("slurm", ANY, 1, {"slurm_partition_config": Path("partitions.yaml")}, None)

@@ -10,8 +10,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.snakemake_executor.helper import LOCAL_FARM, finish, make, snakemake, start, ways
-from tests.support import wait_until
+from tests.snakemake_executor.helper import LOCAL_FARM, finish, make, snakemake, start, wait_for, ways
+from tests.support import is_gone, lines_of, wait_until
 
 RANKED = """
     onstart:
@@ -66,7 +66,7 @@ def test_late_outputs_and_lost_workers_hold_up_no_other_job(tmp_path):
             rule:
                 input: f"step{n - 1}" if n > 1 else []
                 output: f"step{n}"
-                shell: "until test -e late_ended; do sleep 0.1; done; touch {output}"
+                shell: "test -e late_ended; touch {output}"
         rule loses_its_worker:
             input: "step3"
             output: update("ledger")
@@ -74,8 +74,9 @@ def test_late_outputs_and_lost_workers_hold_up_no_other_job(tmp_path):
         """,
     )
     (folder / "ledger").write_text("earlier\n")
-    run = start(folder, *LOCAL_FARM, "--latency-wait", "150", "--keep-going")
-    wait_until(lambda: (folder / "starts").exists() and (folder / "starts").read_text())
+    # With one slot, the result of `late` has left the worker before any other job starts.
+    run = start(folder, *LOCAL_FARM, "--hpcfarm-cores", "1", "--latency-wait", "150", "--keep-going")
+    wait_for(run, lambda: lines_of(folder / "starts"))
     (folder / "late").touch()
     job = psutil.Process(int((folder / "starts").read_text()))
     worker = [parent for parent in job.parents() if "farmcore.worker" in parent.cmdline()][-1]
@@ -105,12 +106,12 @@ def test_ctrl_c_leaves_no_process_and_the_rerun_completes(tmp_path):
     )
     (folder / "wait.sh").write_text("test -e go || { sleep 200 & echo $! >> pids; wait; }; echo done")
     run = start(folder, *LOCAL_FARM)
-    wait_until(lambda: (folder / "pids").exists() and len((folder / "pids").read_text().split()) == 2)
+    wait_for(run, lambda: len(lines_of(folder / "pids")) == 2)
     processes = psutil.Process(run.pid).children(recursive=True)
     assert {int(pid) for pid in (folder / "pids").read_text().split()} < {p.pid for p in processes}
     os.killpg(run.pid, signal.SIGINT)
     assert "Traceback" not in finish(run, folder, returncode=1)
-    wait_until(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in processes))
+    wait_until(lambda: all(is_gone(process.pid) for process in processes))
     (folder / "go").touch()
     snakemake(folder, *LOCAL_FARM, "--rerun-incomplete")
     assert (folder / "direct").read_text() == (folder / "forked").read_text() == "done\n"
@@ -121,7 +122,10 @@ def test_ctrl_c_leaves_no_process_and_the_rerun_completes(tmp_path):
     [
         (["--immediate-submit", "--notemp"], "--immediate-submit cannot work"),
         (["--hpcfarm-memory", "16"], "memory='16' is not a size"),
-        (["--set-resources", "last:mpi=srun"], "in rule last, the resource mpi='srun' cannot be honoured"),
+        (
+            ["--set-resources", "last:mpi=srun"],
+            "rule last cannot run: the resource mpi='srun' cannot be honoured",
+        ),
     ],
 )
 def test_bad_input_is_refused_before_any_job(tmp_path, arguments, message):
@@ -169,8 +173,13 @@ def test_memory_and_walltime_are_named_and_a_larger_attempt_gets_a_larger_job(tm
     folder = make(
         tmp_path / "run",
         """
+        onstart:
+            # The time of the last job's batch job is up once it has started, however long that took.
+            import time
+            clock, starts = time.monotonic, Path("starts")
+            time.monotonic = lambda: clock() + 600 * bool(starts.exists() and starts.read_text())
         rule all:
-            input: "hungry", "endless"
+            input: "endless"
         rule hungry:
             output: "hungry"
             retries: 1
@@ -179,14 +188,15 @@ def test_memory_and_walltime_are_named_and_a_larger_attempt_gets_a_larger_job(tm
                 data = b"x" * 400_000_000
                 shell("test {resources.mem_mb} = 1500 || sleep 200; touch {output}")
         rule endless:
+            input: "hungry"
             output: "endless"
             resources: hpcfarm_profile="brief"
             shell: "echo started >> starts; sleep 200"
         """,
     )
-    (folder / "hpcfarm.toml").write_text('[profiles.brief]\nwalltime = "8s"\n')
-    limits = "--hpcfarm-max-jobs", "3", "--hpcfarm-memory", "300MB", "--hpcfarm-walltime", "10m"
-    log = snakemake(folder, *LOCAL_FARM, *limits, "--keep-going", returncode=1)
+    (folder / "hpcfarm.toml").write_text('[profiles.brief]\nwalltime = "9m"\n')
+    limits = "--hpcfarm-max-jobs", "3", "--hpcfarm-memory", "300MB", "--hpcfarm-walltime", "1h"
+    log = snakemake(folder, *LOCAL_FARM, *limits, "--hpcfarm-lost-after", "1h", returncode=1)
     assert re.search(r"Error in rule hungry:\n +message: .*memory", log)
     assert re.search(r"Error in rule endless:\n +message: .*time.*\n.*for time with runtime", log)
     assert (folder / "hungry").exists() and (folder / "starts").read_text() == "started\n"

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.snakemake_executor.helper import SLURM_FARM, finish, make, queued, snakemake, start
-from tests.support import wait_until
+from tests.snakemake_executor.helper import SLURM_FARM, finish, make, queued, snakemake, start, wait_for
 
 slurm = pytest.mark.testbed("slurm")
 EXAMPLE = Path(__file__).parents[2] / "examples/snakemake/run.py"
@@ -34,9 +33,8 @@ def test_200_jobs_go_through_two_scheduler_jobs_and_leave_none(tmp_path):
             shell: "echo $(( {wildcards.n} ** 2 )) $SLURM_JOB_ID > {output}"
         """,
     )
-    log = snakemake(
-        folder, *SLURM_FARM, "--hpcfarm-max-jobs", "2", "--hpcfarm-run-dir", str(tmp_path / "runs")
-    )
+    limits = "--hpcfarm-max-jobs", "2", "--hpcfarm-idle-timeout", "10m"
+    log = snakemake(folder, *SLURM_FARM, *limits, "--hpcfarm-run-dir", str(tmp_path / "runs"))
     rows = [(folder / f"out/{n}").read_text().split() for n in range(200)]
     assert [int(square) for square, _ in rows] == [n * n for n in range(200)]
     ids = ever_submitted(tmp_path / "runs")
@@ -78,10 +76,12 @@ def test_rules_get_jobs_of_their_size_and_kind_and_ctrl_c_empties_the_queue(tmp_
     )
     run = start(folder, *SLURM_FARM, "--forceall", "--hpcfarm-run-dir", str(tmp_path / "runs"))
     told = [folder / name for name in ("large", "gpu", "gres")]
-    wait_until(lambda: all(map(Path.exists, told)) and "BeginTime" in folder.with_suffix(".log").read_text())
+    wait_for(
+        run, lambda: all(map(Path.exists, told)) and "BeginTime" in folder.with_suffix(".log").read_text()
+    )
     large, gpu, gres = (dict(re.findall(r"(\S+?)=(\S+)", path.read_text())) for path in told)
     # More than the farm's own default of ten, because --jobs allows it.
-    wait_until(lambda: folder.with_suffix(".log").read_text().count("Submitted job") == 11)
+    wait_for(run, lambda: folder.with_suffix(".log").read_text().count("Submitted job") >= 11)
     ids = ever_submitted(tmp_path / "runs")
     assert len(queued(ids)) == 11
     os.killpg(run.pid, signal.SIGINT)

@@ -1,6 +1,6 @@
 """All that relies on Snakemake's private parts.
 
-`command_line` and `scheduler` serve the main process, `spawned` the nodes, and `commands` and `groups` both.
+`command_line`, `foresight` and `scheduler` serve the main process, `spawned` the nodes, and the others both.
 If `problem` finds one, none is used: jobs then run by Snakemake's plain command, under its own scheduler.
 Only `spare` is used with any Snakemake, since one that has changed can do no worse than ignore it.
 """
@@ -25,6 +25,7 @@ _EXPECTED = {
     "snakemake.jobs:Job.prepare": "remove_existing_output tmpdir backup_output is_shadow",
     "snakemake.persistence:PersistenceBase.cleanup_metadata": "_unmark_incomplete _get_key",
     "snakemake.resources:Resource.evaluate": "raw _evaluator",
+    "snakemake.rules:Rule.expand_resources": "wildcards input attempt skip_evaluation",
     "snakemake.shell:shell.__new__": "_get_process_prefix _process_suffix conda_block_conflicting_envvars",
     "snakemake.workflow:Workflow.__post_init__": "_snakemake_tmp_dir",
     "snakemake.workflow:Workflow.execute": "executor_plugin dag_settings _build_dag store_storage_outputs",

@@ -15,6 +15,7 @@ import sys
 import sysconfig
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -138,5 +139,8 @@ def _is_library_import() -> bool:
 
 def _has_threads() -> bool:
     # Importing pandas starts jemalloc's thread through Arrow, and jemalloc is made to survive a fork.
-    native = [name for name in Path("/proc/self/task").glob("*/comm") if "jemalloc" not in name.read_text()]
-    return max(threading.active_count(), len(native)) > 1
+    n_native = 0
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # it has just ended
+            n_native += "jemalloc" not in name.read_text()
+    return max(threading.active_count(), n_native) > 1
