@@ -4,6 +4,7 @@ Reports leave at once, up to the task run's final state. That one, and all after
 so a run is never reported finished and then run again.
 """
 
+import asyncio
 import threading
 from typing import Any, NamedTuple
 from uuid import uuid4
@@ -80,7 +81,7 @@ class Outbox:
                 self._call.emit((self._sender, reports))
 
     def _wait_for_background_workers(self) -> None:
-        APILogHandler().flush()
+        asyncio.run(APILogHandler.aflush())  # `flush` gives up after five seconds
         self._marked.clear()
         emit_event(_MARK, {"prefect.resource.id": _MARK})
         self._marked.wait(_MARK_TIMEOUT_S)

@@ -37,6 +37,7 @@ class Relay:
         config = uvicorn.Config(
             self, lifespan="off", log_config=None, access_log=False, timeout_keep_alive=60, loop="asyncio"
         )
+        config.load()  # its imports, here: a task that forks in the middle of one would inherit its lock
         server = uvicorn.Server(config)
         threading.Thread(target=server.run, args=([listener],), name="hpcfarm-relay", daemon=True).start()
 

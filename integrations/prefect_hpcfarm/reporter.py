@@ -31,6 +31,8 @@ class Reporter:
         self._api, self._logger = api, logger
         self._lock = threading.Lock()
         self._young: dict[str, tuple[float, list[Report]]] = {}
+        self._grown: set[str] = set()
+        """Unfinished runs that have outlasted `SHORT_S`."""
         self._open: list[Report] = []
         self._open_bytes = 0
         self._batches: deque[bytes] = deque()
@@ -49,7 +51,9 @@ class Reporter:
                 if not (final_only and report.run):
                     self._add(report)
                 elif report.ends_run:
-                    self._add(edited(report, follows=None) if self._young.pop(report.run, None) else report)
+                    self._end(report)
+                elif report.run in self._grown:
+                    self._add(report)
                 else:
                     self._young.setdefault(report.run, (time.monotonic() + SHORT_S, []))[1].append(report)
 
@@ -60,6 +64,14 @@ class Reporter:
         while self._thread.is_alive():
             self._logger.info("hpcfarm: waiting for the Prefect server to record the last task runs.")
             self._thread.join(30)
+
+    def _end(self, final: Report) -> None:
+        """By the run's own clock, since reports that were held up arrive together."""
+        self._grown.discard(final.run)
+        _, early = self._young.pop(final.run, (0, []))
+        is_short = early and final.time - early[0].time < SHORT_S
+        for report in [edited(final, follows=None)] if is_short else [*early, final]:
+            self._add(report)
 
     def _add(self, report: Report) -> None:
         self._open.append(report)
@@ -98,6 +110,7 @@ class Reporter:
     def _gather(self) -> None:
         with self._lock:
             for run in [run for run, (due, _) in self._young.items() if due < time.monotonic()]:
+                self._grown.add(run)
                 for report in self._young.pop(run)[1]:
                     self._add(report)
             if self._open and not self._batches:

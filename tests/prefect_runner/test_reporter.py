@@ -3,6 +3,7 @@
 import json
 import logging
 import time
+from datetime import datetime
 from uuid import uuid4
 
 import pytest
@@ -11,6 +12,7 @@ from prefect.states import Completed, Crashed, Pending, Running
 from prefect_hpcfarm import reporter, reports
 from prefect_hpcfarm.api import Refused
 from prefect_hpcfarm.ledger import Ledger
+from tests.support import wait_until
 
 
 class FakeServer:
@@ -45,11 +47,15 @@ def fake(monkeypatch):
     return FakeServer()
 
 
+def state(run, at, kind="RUNNING"):
+    return reports.Report("event", json.dumps({"run": run, "time": at}).encode(), run, at, kind)
+
+
 def report_runs(fake, n):
+    """Three runs at a time, so that the first three share a batch and a fate."""
     sender = reporter.Reporter(fake, logging.getLogger("test"))
-    for run in map(str, range(n)):
-        bodies = ((at, json.dumps({"run": run, "time": at}).encode()) for at in (1, 2, 3))
-        sender.send(reports.Report("event", body, run, at) for at, body in bodies)
+    for first in range(0, n, 3):
+        sender.send(state(str(run), at) for run in range(first, min(first + 3, n)) for at in (1, 2, 3))
     sender.close()
 
 
@@ -77,6 +83,23 @@ def test_a_broken_server_ends_in_an_error_not_a_hang(fake, faults, message, monk
     assert message in caplog.text
 
 
+def test_long_runs_report_every_state_however_their_reports_arrive(fake, monkeypatch):
+    sender, posted, post = reporter.Reporter(fake, logging.getLogger("test")), [], fake.post_events
+    fake.post_events = lambda events: (posted.extend(map(json.loads, events)), post(events))
+    monkeypatch.setattr(reporter, "SHORT_S", 0)
+    sender.send([state("retried", 1)], final_only=True)
+    wait_until(lambda: posted)
+    monkeypatch.setattr(reporter, "SHORT_S", 600)
+    for run, first, last in (("retried", 2, 3), ("held up", 1, 700), ("short", 1, 2)):
+        sender.send([state(run, first), state(run, last, "COMPLETED")], final_only=True)
+    sender.close()
+    assert {(event["run"], event["time"]) for event in posted} == {
+        *(("retried", at) for at in (1, 2, 3)),
+        *(("held up", at) for at in (1, 700)),
+        ("short", 2),
+    }
+
+
 def test_states_stay_in_order_when_a_second_node_has_a_slow_clock():
     run, sent = str(uuid4()), []
     pending = reports.first(run, {"name": "task", "tags": []}, None, Pending())
@@ -86,5 +109,5 @@ def test_states_stay_in_order_when_a_second_node_has_a_slow_clock():
     ledger.end_own(Crashed())
     ledger.end_own(Completed())
     assert [report.name for report in sent] == ["Pending", "Running", "Running", "Crashed"]
-    times = [json.loads(report.body)["occurred"] for report in sent]
+    times = [datetime.fromisoformat(json.loads(report.body)["occurred"]) for report in sent]
     assert times == sorted(set(times))
