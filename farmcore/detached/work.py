@@ -1,6 +1,5 @@
 """The arguments of a detached run: checked here, where the caller can still be told, and then packed."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -8,16 +7,15 @@ from farmcore.detached.store import RunStatus
 from farmcore.errors import TransferError
 from farmcore.front.inputs import Inputs
 from farmcore.front.plan import check_call_options, check_callable
-from farmcore.options import Options
+from farmcore.keywords import RUN_OPTIONS
 from farmcore.parsers import one_of
 from farmcore.runs.fingerprint import fingerprint
 from farmcore.wire.failures import describe
 from farmcore.wire.shipping import dumps
 
-_OF_RUN = tuple(inspect.getfullargspec(Options.run).kwonlyargs)
 _DECIDE_RESULTS = (
     *("common", "seed", "slot_setup", "on_request"),
-    *(name for name in _OF_RUN if name not in ("on_error", "checkpoint", "if_changed")),
+    *(name for name in RUN_OPTIONS if name not in ("on_error", "checkpoint", "if_changed")),
 )
 
 
@@ -69,4 +67,4 @@ def _check_options(options: dict[str, Any]) -> None:
     if "checkpoint" in options:
         raise ValueError("A detached run keeps its checkpoint in its own folder: leave out `checkpoint`")
     one_of("stop", "collect")(options.get("on_error", "stop"), "on_error")
-    check_call_options(**{name: value for name, value in options.items() if name not in _OF_RUN})
+    check_call_options(**{name: value for name, value in options.items() if name not in RUN_OPTIONS})
