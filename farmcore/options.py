@@ -13,7 +13,7 @@ from farmcore.errors import FarmWarning, TransferError
 from farmcore.front.batch import Ledger, RunStream
 from farmcore.front.desk import Desk
 from farmcore.front.futures import CallFuture, SubmitStream
-from farmcore.front.inputs import Inputs, as_sequence, check_signature
+from farmcore.front.inputs import Inputs, check_signature, snapshot
 from farmcore.front.mapping import MapStream
 from farmcore.front.plan import Plan, check_call_options, check_callable, size_job
 from farmcore.keywords import CallOptionsDict
@@ -216,18 +216,14 @@ class Options:
         function, code = self._freeze(fn, is_shared=True)
         if iterables:
             check_signature(fn, len(iterables), [()], self._common_names)
-        is_single = len(iterables) == 1
-        source = iterables[0] if is_single else zip(*iterables, strict=False)
         if buffersize is None:
-            items = as_sequence(source)
-            items = items.copy() if items is source and hasattr(items, "copy") else items
+            items = snapshot(iterables)
         else:
-            buffersize, source = check_count(buffersize, "buffersize"), iter(source)
-        stream = MapStream(
-            self._desk, self._plan, *self._spec(fn, function, code, style="one" if is_single else "star")
-        )
-        self._desk.open(stream)
-        stream.start_all(items) if buffersize is None else stream.start_some(iter(source), buffersize)
+            buffersize = check_count(buffersize, "buffersize")
+            source = iter(iterables[0]) if len(iterables) == 1 else zip(*iterables, strict=False)
+        spec, blobs = self._spec(fn, function, code, n_positional=len(iterables))
+        self._desk.open(stream := MapStream(self._desk, self._plan, spec, blobs))
+        stream.start_all(items) if buffersize is None else stream.start_some(source, buffersize)
         return stream.results(timeout)
 
     def run(
@@ -266,7 +262,5 @@ class Options:
                 ledger.resume(journal)
             if not ledger.todo:
                 return ledger.results()
-            spec, blobs = chosen._spec(
-                fn, function, code, style=inputs.style, stop_on_error=on_error == "stop"
-            )
+            spec, blobs = chosen._spec(fn, function, code, stop_on_error=on_error == "stop", **inputs.layout)
             return RunStream(self._desk, chosen._plan, spec, blobs, ledger, until).run()

@@ -3,7 +3,9 @@
 import inspect
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, TypeGuard
+
+from farmcore.wire.columns import side_by_side
 
 
 def _is_frame(value: object) -> bool:
@@ -19,9 +21,22 @@ def as_sequence(values: Iterable[Any]) -> Sequence[Any]:
             f"{values!r:.80} is not iterable. After the function come the arguments of all calls, such as a list; "
             "what is the same for every call goes in common="
         )
-    numpy = sys.modules.get("numpy")
-    is_array = numpy and type(values) is numpy.ndarray and getattr(values, "ndim", 0) > 0
-    return values if type(values) in (list, tuple, range) or is_array else list(values)  # type: ignore[return-value]
+    return values if _slices(values) else list(values)
+
+
+def _slices(values: object) -> TypeGuard[Sequence[Any]]:
+    is_array = type(values) is getattr(sys.modules.get("numpy"), "ndarray", None)
+    return type(values) in (list, tuple, range) or (is_array and getattr(values, "ndim", 0) > 0)
+
+
+def snapshot(iterables: Sequence[Iterable[Any]]) -> Sequence[Any]:
+    """The items of a `map` as they are now. As with `zip`, the shortest iterable ends them."""
+    columns = list(filter(_slices, iterables))
+    if not columns or len(columns) < len(iterables):
+        return as_sequence(iterables[0] if len(iterables) == 1 else zip(*iterables, strict=False))
+    count = min(map(len, columns))
+    cuts: list[Any] = [column[:count] for column in columns]
+    return side_by_side([cut.copy() if hasattr(cut, "ndim") else cut for cut in cuts])
 
 
 def check_signature(
@@ -63,9 +78,12 @@ class Inputs:
                 "The inputs differ in length: " + ", ".join(f"{key} has {n:,}" for key, n in lengths.items())
             )
         self.count = max(lengths.values())
-        self.style: Literal["one", "star", "rows"] = (
-            "rows" if rows is not None else "star" if iterables[1:] else "one"
-        )
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        """The fields of `Spec` that say what an item is."""
+        style = "columns" if self._rows is None else "rows"
+        return {"style": style, "n_positional": len(self.columns), "keywords": tuple(map(str, self._table))}
 
     def _read_rows(self, rows: Any) -> int:
         if _is_frame(rows):
@@ -101,20 +119,9 @@ class Inputs:
                 return column[indices.start : indices.stop]
             return [column[index] for index in indices]
 
-        columns = (
-            [pick(column) for column in self.columns]
-            if first is None
-            else [first, *map(pick, self.columns[1:])]
-        )
-        if self.style == "one":
-            return columns[0]
-        positional = list(zip(*columns, strict=True)) if columns else [()] * len(indices)
-        if self.style == "star":
-            return positional
-        if self._rows is not None:
-            return list(zip(positional, pick(self._rows), strict=True))
-        cells = zip(positional, *map(pick, self._table.values()), strict=True)
-        return [(args, dict(zip(self._table, row, strict=True))) for args, *row in cells]
+        columns = [*self.columns, *self._table.values(), *([] if self._rows is None else [self._rows])]
+        picked = list(map(pick, columns)) if first is None else [first, *map(pick, columns[1:])]
+        return side_by_side(picked or [indices])
 
 
 def _check_unique(values: list[Hashable], what: str) -> None:

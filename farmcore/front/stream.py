@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from farmcore.errors import TransferError
 from farmcore.front.plan import Plan
+from farmcore.wire.columns import compact
 from farmcore.wire.failures import describe
 from farmcore.wire.frames import size_of
 from farmcore.wire.messages import CHUNK_BYTES, MAX_CHUNK, Buffer, Parts, Spec
@@ -70,7 +71,8 @@ class Stream(ABC):
             count = self._most
 
     def _pack(self, calls: Cut) -> list[Buffer]:
-        return ChunkPacker().pack(calls)
+        indices, rounds, items = calls
+        return ChunkPacker().pack((indices, rounds, compact(items)))
 
     def _refuse(self, number: int, problem: Exception) -> None:
         self._most = 1  # the next may be like it

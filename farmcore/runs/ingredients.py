@@ -17,7 +17,7 @@ from typing import Any
 
 from farmcore.runs import bytecode
 from farmcore.runs.sources import is_own
-from farmcore.wire.pickling import is_bare_dataclass
+from farmcore.wire.pickling import is_bare, is_bare_namedtuple
 
 _OF_THE_PROCESS = (
     *(weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet),
@@ -69,9 +69,9 @@ def record_columns(items: Sequence[Any]) -> list[Sequence[Any]] | None:
     kind = type(items[0])
     if len(items) < 16 or len(set(map(type, items))) > 1:
         return None
-    if kind.__bases__ == (tuple,) and hasattr(kind, "_fields") and not kind.__dictoffset__:
+    if is_bare_namedtuple(kind):
         return [kind._fields, *zip(*items, strict=True)]
-    if is_bare_dataclass(kind):
+    if hasattr(kind, "__dataclass_fields__") and is_bare(kind):
         items = list(map(vars, items))
     elif kind is not dict:
         return None

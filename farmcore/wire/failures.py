@@ -11,10 +11,12 @@ from typing import Any
 
 from farmcore.errors import RemoteTraceback, TransferError
 from farmcore.wire.outcomes import read_error
-from farmcore.wire.pickling import Packer
+from farmcore.wire.pickling import Loads, Packer
 
 _WORKER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "worker")
-_CALLERS = os.path.join(_WORKER, "runner.py"), os.path.join(_WORKER, "harvest.py")
+BINDING = "<hpcfarm>"
+"""The file name of the code that passes a call its arguments."""
+_CALLERS = os.path.join(_WORKER, "runner.py"), os.path.join(_WORKER, "harvest.py"), BINDING
 
 
 def _rebuild(kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
@@ -24,14 +26,9 @@ def _rebuild(kind: type[BaseException], args: tuple[Any, ...], attributes: dict[
     return error
 
 
-class _WithoutInit:
-    """Pickles an exception whose constructor does not take its own `args`, as many users' do not."""
-
-    def __init__(self, error: BaseException, attributes: dict[str, Any]) -> None:
-        self._reduced = _rebuild, (type(error), error.args, attributes)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduced
+def _without_init(error: BaseException, attributes: dict[str, Any]) -> Loads:
+    """For an exception whose constructor does not take its own `args`, as many users' do not."""
+    return Loads(_rebuild, type(error), error.args, attributes)
 
 
 def describe(error: BaseException) -> str:
@@ -54,7 +51,7 @@ class ErrorPacker:
 
     def pickled(self, error: BaseException, description: str) -> bytes:
         """The most faithful pickle that loads again."""
-        for candidate in (error, _WithoutInit(error, vars(error)), _WithoutInit(error, {})):
+        for candidate in (error, _without_init(error, vars(error)), _without_init(error, {})):
             with suppress(Exception):
                 data, _ = self._packer.sections(candidate)
                 is_builtin = type(error).__module__ == "builtins" and len(self._packer.met) == 1
@@ -89,14 +86,6 @@ class _PerThread(threading.local):
 _per_thread = _PerThread()
 
 
-class _Portable:
-    def __init__(self, error: BaseException) -> None:
-        self._packed = _per_thread.packer.pack(error)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return read_error, (self._packed,)
-
-
 def portable(error: BaseException) -> object:
     """A stand-in that always pickles, and that loads as this exception with its traceback attached."""
-    return _Portable(error)
+    return Loads(read_error, _per_thread.packer.pack(error))

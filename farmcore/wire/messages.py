@@ -41,8 +41,10 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     is_declared: bool = False
     """The user gave `needs`, so a call sees no GPU but its own."""
     watch_memory: bool = False
-    style: Literal["one", "star", "rows", "submit"] = "one"
-    """How an item becomes arguments."""
+    style: Literal["columns", "rows", "submit"] = "columns"
+    """An item has `n_positional` arguments, then one for each of `keywords`, then under "rows" a dict of more."""
+    n_positional: int = 1
+    keywords: tuple[str, ...] = ()
     code: str = ""
     """Names a blob, as do the next three."""
     function: str = ""

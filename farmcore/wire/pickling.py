@@ -29,12 +29,24 @@ from farmcore.wire.messages import Buffer
 ATOMS = frozenset({int, float, complex, str, bytes, bool, type(None)})
 _ALIGNMENT = 16
 _CACHED = type(functools.cache(len))
+_PICKLING = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs_ex__"}
+_NUMPY_NUMBERS = {"float64": float, "float32": float, "int64": int, "int32": int}
 
 _tokens: WeakKeyDictionary[type, bytes] = WeakKeyDictionary()
 _classes: WeakValueDictionary[bytes, type] = WeakValueDictionary()
 _made_here: WeakSet[type] = WeakSet()
 _received: WeakSet[type] = WeakSet()
 _states: WeakKeyDictionary[type, object] = WeakKeyDictionary()
+
+
+class Loads:
+    """Its pickle loads as `make(*arguments)`."""
+
+    def __init__(self, make: Callable[..., object], *arguments: object) -> None:
+        self._reduced = make, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
 
 
 class ClassState(NamedTuple):
@@ -147,7 +159,9 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
                 return _empty_cache, (obj.__wrapped__, obj.cache_parameters())
         elif kind is ModuleType:
             self.met.append(obj)
-        elif kind.__name__ in ("Random", "RandomState"):
+        elif (name := kind.__name__) in _NUMPY_NUMBERS and kind.__module__ == "numpy":
+            return kind, (_NUMPY_NUMBERS[name](obj),)  # NumPy's own way takes several times as long
+        elif name in ("Random", "RandomState"):
             # A copy, as in `from random import gauss`, would repeat its draws in every slot.
             for module in ("random", "numpy.random"):
                 if module in sys.modules and obj is _shared_generator(module):
@@ -177,11 +191,25 @@ class _File(list[Buffer]):
     write = list.append
 
 
-def is_bare_dataclass(kind: type, nor: tuple[str, ...] = ()) -> bool:
-    """Whether an instance is nothing but its `__dict__`, and its classes define none of `nor` either."""
-    special = {"__slots__", "__reduce__", "__reduce_ex__", "__getstate__", "__new__", *nor}
-    bases = map(vars, kind.__mro__[:-1])
-    return hasattr(kind, "__dataclass_fields__") and all(map(special.isdisjoint, bases))
+class _Bare:
+    pass
+
+
+def is_bare(kind: type) -> bool:
+    """Whether an instance is nothing but its `__dict__`, and is pickled as that."""
+    is_plain = kind.__basicsize__ == _Bare.__basicsize__ and kind.__dictoffset__ == _Bare.__dictoffset__
+    special = _PICKLING | {"__slots__", "__new__", "__getnewargs__", "__getattribute__"}
+    return is_plain and all(map(special.isdisjoint, map(vars, kind.__mro__[:-1]))) and not _has_reducer(kind)
+
+
+def is_bare_namedtuple(kind: type) -> bool:
+    """Whether an instance is nothing but its items. One of a subclass may be more."""
+    is_named = kind.__bases__ == (tuple,) and hasattr(kind, "_field_defaults") and not kind.__dictoffset__
+    return is_named and (_PICKLING | {"__iter__"}).isdisjoint(vars(kind)) and not _has_reducer(kind)
+
+
+def _has_reducer(kind: type) -> bool:
+    return kind in copyreg.dispatch_table or kind in Packer._dispatch_table
 
 
 def is_from_home(cls: type) -> bool:

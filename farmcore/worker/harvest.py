@@ -5,26 +5,15 @@ as it is; a flat container, record or array is copied, and anything else is pick
 is sure to load on the front end, so it can share one pickle.
 """
 
-import functools
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from farmcore.wire.columns import compact, compact_numbers, fixed_types, is_record
 from farmcore.wire.frames import LARGE
 from farmcore.wire.messages import Buffer
 from farmcore.wire.outcomes import ERROR, VALUES, Entry, entry
-from farmcore.wire.pickling import ATOMS, Packer, is_bare_dataclass, is_from_home
-
-
-@functools.cache
-def _fixed_types(has_numpy: bool) -> frozenset[object]:
-    scalars = (sys.modules["numpy"].dtype(code).type for code in "?bhilqBHILQefdFD") if has_numpy else ()
-    return ATOMS.union(scalars)
-
-
-def _is_record(kind: type) -> bool:
-    """Whether this is a dataclass of the user's that is no more than its attributes."""
-    return is_bare_dataclass(kind, nor=("__setstate__", "__del__")) and is_from_home(kind)
+from farmcore.wire.pickling import Packer, is_from_home
 
 
 class Harvest:
@@ -35,12 +24,13 @@ class Harvest:
         pack_error: Callable[[BaseException], bytes],
     ) -> None:
         self._first, self._pack_value, self._pack_error = first, pack_value, pack_error
-        self._fixed = _fixed_types("numpy" in sys.modules)
+        self._fixed = fixed_types()
         self.values: list[Any] = []
         self.n_failed = 0
         self._packed: list[bytes] = []
-        self._array = getattr(sys.modules.get("numpy"), "ndarray", None)
-        self._is_record: Callable[[type], bool] = functools.cache(_is_record)
+        self._keepers: dict[type, Callable[[Any], None]] = {}
+        """For each type that has come, but for the usual one if that is fixed."""
+        self._usual: type = object
 
     @property
     def position(self) -> int:
@@ -56,41 +46,61 @@ class Harvest:
         stop_on_error: bool,
     ) -> None:
         """The tight loop. `usual` is the type of result to expect."""
-        values, quick = self.values, usual if usual in self._fixed else None
+        self._usual = usual
+        values, keepers, quick = self.values, self._keepers, usual if usual in self._fixed else None
         for stride in strides:
             for item in stride:
                 try:
-                    value = call(item)
-                    if type(value) is quick:
+                    if type(value := call(item)) is quick:
                         values.append(value)
                         continue
-                    self._add(value)
+                    (keepers.get(type(value)) or self._choose_keeper(type(value)))(value)
                 except BaseException as error:
                     self._add_packed(entry(ERROR, self.position, [self._pack_error(error)]))
                 if stop_on_error and self.n_failed:
                     return
 
-    def _add(self, value: Any) -> None:
-        if type(value) in self._fixed:
-            self.values.append(value)
-        elif (copy := self._copy(value)) is not None:
-            self.values.append(copy)
-        else:
-            self._add_packed(self._pack_value(self.position, value))
+    def _choose_keeper(self, kind: type) -> Callable[[Any], None]:
+        keeper: Callable[[Any], None] = self._pack
+        if kind in self._fixed:
+            keeper = self.values.append
+        elif kind is tuple or kind is list:
+            keeper = self._keep_sequence
+        elif kind is dict:
+            keeper = self._keep_dict
+        elif kind is getattr(sys.modules.get("numpy"), "ndarray", None):
+            keeper = self._keep_array
+        elif is_record(kind) and is_from_home(kind):
+            keeper = self._keep_sequence if issubclass(kind, tuple) else self._keep_object
+        return self._keepers.setdefault(kind, keeper)
 
-    def _copy(self, value: Any) -> object:
-        kind, are_fixed = type(value), self._fixed.issuperset
-        if kind is tuple or kind is list:
-            return value[:] if are_fixed(map(type, value)) else None
-        if kind is dict:
-            return value.copy() if are_fixed(map(type, [*value, *value.values()])) else None
-        if kind is self._array:
-            is_plain = value.dtype.type in self._fixed and value.nbytes < LARGE and value.flags.writeable
-            return value.copy("A") if is_plain else None
-        if self._is_record(kind) and are_fixed(map(type, vars(value).values())):
-            vars(copy := object.__new__(kind)).update(vars(value))
-            return copy
-        return None
+    def _keep_sequence(self, value: Any) -> None:
+        for part in value:  # in these, a plain loop is several times quicker than `all` or a set
+            if type(part) not in self._fixed:
+                return self._pack(value)
+        self.values.append(value.copy() if type(value) is list else value)
+
+    def _keep_dict(self, value: dict[Any, Any]) -> None:
+        fixed = self._fixed
+        for key, part in value.items():
+            if type(part) not in fixed or type(key) not in fixed:
+                return self._pack(value)
+        self.values.append(value.copy())
+
+    def _keep_array(self, value: Any) -> None:
+        if value.dtype.type not in self._fixed or value.nbytes >= LARGE or not value.flags.writeable:
+            return self._pack(value)
+        self.values.append(value.copy("A"))
+
+    def _keep_object(self, value: Any) -> None:
+        for part in (fields := value.__dict__).values():
+            if type(part) not in self._fixed:
+                return self._pack(value)
+        (copy := object.__new__(type(value))).__dict__.update(fields)
+        self.values.append(copy)
+
+    def _pack(self, value: Any) -> None:
+        self._add_packed(self._pack_value(self.position, value))
 
     def _add_packed(self, packed: Entry) -> None:
         self.n_failed += packed[0] == ERROR
@@ -98,4 +108,6 @@ class Harvest:
         self.values.append(None)
 
     def parts(self, packer: Packer) -> list[Buffer]:
-        return [*entry(VALUES, self._first, packer.pack(self.values))[1], b"".join(self._packed)]
+        are_numbers = self._usual in (int, float) and not self._keepers and not self._packed
+        column = (compact_numbers if are_numbers else compact)(self.values)
+        return [*entry(VALUES, self._first, packer.pack(column))[1], b"".join(self._packed)]

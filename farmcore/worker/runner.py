@@ -26,6 +26,7 @@ from farmcore.wire.outcomes import ENTRY, ERROR, VALUE, WARNINGS, Entry, entry
 from farmcore.wire.overlay import GLOBALS, CodeState
 from farmcore.wire.pickling import ATOMS, Packer, unpack
 from farmcore.worker import call as current
+from farmcore.worker.binding import bind
 from farmcore.worker.board import PACKING, UNPACKING, Board
 from farmcore.worker.harvest import Harvest
 
@@ -131,11 +132,7 @@ class Runner:
         if spec.style == "submit":
             return _Loaded(self._submitted(fn, common), state)
         assert fn is not None
-        if spec.style == "star":
-            return _Loaded(lambda item: fn(*item, **common), state)
-        if spec.style == "rows":
-            return _Loaded(lambda item: fn(*item[0], **item[1], **common), state)
-        return _Loaded(functools.partial(fn, **common) if common else fn, state)
+        return _Loaded(bind(fn, spec, common), state)
 
     def _fetch(self, module: str, name: str) -> Buffer:
         return current.request(self._line, GLOBALS, (module, name))  # type: ignore[no-any-return]
