@@ -14,8 +14,8 @@ class Contender:
         """One call per item, or the tool's own chunking where it has any."""
         return self.submit_all(fn, items)
 
-    def bulk(self, fn, items):
-        return self.map(fn, items)
+    def bulk(self, fn, *columns):
+        return self.map(fn, *columns)
 
     def shell(self, n):
         return self.submit_all(work.run_true, range(n))
@@ -105,8 +105,8 @@ class Ipyparallel(Contender):
     def submit(self, fn, item):
         return self.view.apply_async(fn, item)
 
-    def bulk(self, fn, items):
-        return self.view.map_sync(fn, items, chunksize=250_000)
+    def bulk(self, fn, *columns):
+        return self.view.map_sync(fn, *columns, chunksize=min(250_000, len(columns[0]) // 8))
 
 
 class Executorlib(Contender):

@@ -16,7 +16,7 @@ import pandas
 
 from farmcore import Farm, Resources
 from tests.benchmarks.core import seconds, warm
-from tests.benchmarks.work import double
+from tests.benchmarks.work import add, double
 
 
 @dataclass
@@ -27,10 +27,6 @@ class Point:
 
 def same(x):
     return x
-
-
-def add(a, b):
-    return a + b
 
 
 def half_fail(x):

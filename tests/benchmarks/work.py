@@ -5,6 +5,18 @@ def double(x):
     return 2 * x
 
 
+def add(a, b):
+    return a + b
+
+
+def pair(x):
+    return x, 2 * x
+
+
+def total(row):
+    return row.sum()
+
+
 def nap(seconds):
     import time
 
