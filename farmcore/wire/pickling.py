@@ -28,6 +28,7 @@ from farmcore.wire.messages import Buffer
 
 ATOMS = frozenset({int, float, complex, str, bytes, bool, type(None)})
 _ALIGNMENT = 16
+_SMALL = 512
 _CACHED = type(functools.cache(len))
 _PICKLING = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs_ex__"}
 _NUMPY_NUMBERS = {"float64": float, "float32": float, "int64": int, "int32": int}
@@ -128,12 +129,15 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
     def sections(self, obj: object) -> tuple[bytes, list[memoryview]]:
         """The pickle and its buffers, which still belong to `obj`."""
-        self.met = []
+        self.met, data = [], b""
         try:
-            self.dump(obj)
-            return b"".join(self._file), self._buffers[:]
+            pickle.Pickler.dump(self, obj)
+            return (data := b"".join(self._file)), self._buffers[:]
         finally:
-            self.memo: dict[int, object] = {}  # unlike clear_memo, this shrinks the table
+            if 0 < len(data) < _SMALL:
+                self.clear_memo()
+            else:
+                self.memo: dict[int, object] = {}  # slower, but it shrinks the table
             self._file.clear()
             self._buffers.clear()
             self._ordinary.clear()

@@ -24,7 +24,7 @@ from farmcore.wire.importer import IMPORTER
 from farmcore.wire.messages import CAREFUL_CHUNK, Aborted, Buffer, Done, Run, Spec
 from farmcore.wire.outcomes import ENTRY, ERROR, VALUE, WARNINGS, Entry, entry
 from farmcore.wire.overlay import GLOBALS, CodeState
-from farmcore.wire.pickling import ATOMS, Packer, unpack
+from farmcore.wire.pickling import ATOMS, Packer, assemble, unpack
 from farmcore.worker import call as current
 from farmcore.worker.binding import bind
 from farmcore.worker.board import PACKING, UNPACKING, Board
@@ -175,11 +175,13 @@ class Runner:
         return self._errors.pack(error)
 
     def _pack_value(self, position: int, value: object) -> Entry:
-        if type(value) in ATOMS:
-            size = len(data := pickle.dumps(value, 5))
-            return VALUE, [ENTRY.pack(VALUE, position, size), data], ENTRY.size + size
         try:
-            return entry(VALUE, position, self._packer.pack(value))
+            data, buffers = (
+                (pickle.dumps(value, 5), None) if type(value) in ATOMS else self._packer.sections(value)
+            )
+            if buffers:
+                return entry(VALUE, position, assemble(data, buffers))
+            return VALUE, [ENTRY.pack(VALUE, position, len(data)), data], ENTRY.size + len(data)
         except Exception as error:
             text = f"The call's result, a {type(value).__name__}, cannot be pickled: {describe(error)}"
             return entry(ERROR, position, [self._errors.pack(TransferError(text))])
