@@ -169,7 +169,9 @@ class Calls:
         elif aborted.cause == "crash":
             self._charge(stream, number, history._replace(charges=charges), "CallCrashed", text)
         else:
-            self._interrupted(chunk, number, aborted.seconds, chunk.lane.worker.life_s, text)
+            # A first call also had to wait for its imports, as it would in any other job.
+            ran_s = aborted.seconds if aborted.position else self.books.now - chunk.since
+            self._interrupted(chunk, number, ran_s, chunk.lane.worker.life_s, text)
         self._end(chunk)
 
     def _charge(self, stream: Stream, number: int, history: History, error: str, text: str) -> None:

@@ -56,7 +56,7 @@ class Dispatch:
 
     def _end_holds(self, stream: Stream) -> None:
         while stream.holders:
-            worker = stream.holders.pop()
+            worker, _ = stream.holders.popitem()
             worker.holding_for = None
             self.wake(worker)
 
@@ -140,7 +140,7 @@ class Dispatch:
         pool = worker.job.pool
         pool.open.pop(worker, None)
         if worker.holding_for:
-            worker.holding_for.holders.discard(worker)
+            worker.holding_for.holders.pop(worker, None)
             worker.holding_for = None
         if not worker.takes_calls:
             return
@@ -193,7 +193,7 @@ class Dispatch:
         waited_s = self.books.now - max(stream.waiting_since, stream.progress_at)
         if len(stream.holders) >= 1 + math.log2(1 + waited_s / 5):
             return False
-        stream.holders.add(worker)
+        stream.holders[worker] = None
         worker.holding_for = stream
         return True
 

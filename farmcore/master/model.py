@@ -73,7 +73,7 @@ class Stream:
     """Its place in its pool's queue, while it has a backlog."""
     waiting_since: float = 0
     progress_at: float = 0
-    holders: set["Worker"] = field(default_factory=set)
+    holders: dict["Worker", None] = field(default_factory=dict)
     """Workers that take nothing else until they have room for it."""
     has_run: bool = False
     n_load_crashes: int = 0

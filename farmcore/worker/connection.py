@@ -3,6 +3,7 @@
 import math
 import os
 import selectors
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -142,7 +143,9 @@ class Connection:
         self._tried[self._join.address] = problem
         if self._is_up:
             self._log(f"lost the master ({problem}); trying again for {self._ticket.lost_after_s:g} s")
-            self._is_up, self._lease_ends, self.due = False, now + self._ticket.lost_after_s, now
+            self._is_up, self.due = False, now
+            # Not from `now`: the job may have been suspended since that was read.
+            self._lease_ends = time.monotonic() + self._ticket.lost_after_s
             return
         n_addresses = len(self._ticket.addresses)
         self._n_failures += 1
