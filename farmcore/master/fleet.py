@@ -117,7 +117,7 @@ class Fleet:
         pool.n_cores += granted.cores
         pool.cores_per_job = sum(each.granted.cores for each in job.workers)
         sizes = {"cores": granted.cores, "memory_bytes": granted.memory_bytes, "gpus": granted.gpus}
-        text = f"A worker joined from {worker.host} ({granted})"
+        text = f"A worker joined from {worker.host} ({granted._replace(walltime_s=0)})"
         books.note(
             "worker_joined", text, worker, host=worker.host, address=join.address, age_s=join.age_s, **sizes
         )
