@@ -96,7 +96,11 @@ class Run:
             head = msgspec.json.decode(data, type=Head)
         except (OSError, msgspec.DecodeError) as error:
             raise FarmError(f"{path} holds no readable record of a run: {error}") from error
-        return cls(RunFolder(path), head, _state(head))
+        state = _state(head)
+        with contextlib.suppress(OSError):  # a master that has just ended wrote that after we looked
+            if state == "killed" and (path / HEAD_FILE).read_bytes() != data:
+                return cls.read(path)
+        return cls(RunFolder(path), head, state)
 
     @property
     def seconds(self) -> float:

@@ -53,6 +53,7 @@ _GONE = "no longer in the queue"
 class _Job:
     number: int
     shape: Shape
+    least_s: float
     output: Path
     submitted_at: float
     seen: JobStatus | None = None
@@ -192,8 +193,12 @@ class BatchScheduler(DirectiveScheduler):
         """Not every queue tells its time limit, which may lie between what the calls need and what was asked."""
         shape = request.shape._replace(walltime_s=request.least.walltime_s)
         ids = self._submit_array(replace(request, shape=shape))
-        self.note_once(f"{self.name} refuses a job of {request.shape}, so jobs ask for {shape}")
+        self._note_too_long(request.shape, shape)
         return ids
+
+    def _note_too_long(self, refused: Shape, shape: Shape) -> None:
+        self._too_long.add(refused)
+        self.note_once(f"{self.name} refuses a job of {refused}, so jobs ask for {shape}")
 
     def is_job_limit(self, outcome: Outcome, count: int) -> bool:
         return bool(re.search(self.job_limit, outcome.text))
@@ -218,7 +223,9 @@ class BatchScheduler(DirectiveScheduler):
             index = self.first_index + offset
             ids.append(self.element(new_id, index) if request.count > 1 else self.single(new_id))
             output = self.folder.logs / (self.output_name(request) + f"-{index}" * (request.count > 1))
-            self._jobs[ids[-1]] = _Job(request.first_job + offset, request.shape, output, time.monotonic())
+            self._jobs[ids[-1]] = _Job(
+                request.first_job + offset, request.shape, request.least.walltime_s, output, time.monotonic()
+            )
         return ids
 
     def status(self, ids: Sequence[str]) -> dict[str, JobStatus]:

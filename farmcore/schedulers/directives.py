@@ -54,6 +54,9 @@ class DirectiveScheduler(Scheduler):
     temporary: ClassVar[str] = NEVER
     """Matches the errors that may pass, such as a controller that is down."""
 
+    lifts_time_limit: ClassVar[str] = NEVER
+    """Matches the directives with which a job may, at some sites, outlast its queue's limit."""
+
     queue_variable: ClassVar[str] = ""
     """Names the queue where the script does not."""
 
@@ -128,6 +131,10 @@ class DirectiveScheduler(Scheduler):
             return shape, ""
         unasked: dict[str, Any] = {_SIZES[name]: math.inf for name in replaced & _SIZES.keys()}
         nodes = [node._replace(**unasked) for node in self._listed_nodes(shape)]
+        if any(_mentions(self.lifts_time_limit, line) for line in shape.directives):
+            # Only time that the user has asked for is staked on that, and none that was added by rounding.
+            asked_s = max(request.least.walltime_s, request.settings.shape().walltime_s)
+            nodes = [node._replace(walltime_s=max(node.walltime_s, asked_s)) for node in nodes]
         return fit(shape, request.least, nodes, os.environ.get(self.queue_variable, ""))
 
     def note_once(self, note: str) -> None:

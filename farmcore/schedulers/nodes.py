@@ -39,7 +39,7 @@ def fit(shape: Shape, least: Shape, nodes: Sequence[Node], default_queue: str = 
     least = least._replace(gpus=max(least.gpus, min(shape.gpus, 1)))
     able = [node for node in allowed if node.holds(least)]
     if not able:
-        raise SubmitError(_refusal(Shape(*least[:4]), allowed, nodes))
+        raise SubmitError(_refusal(Shape(*least[:4], gpu_model=shape.gpu_model), allowed, nodes))
     if any(node.holds(shape) for node in able):
         return shape, ""
     node = max([node for node in able if node.is_default] or able, key=lambda node: node.trim(shape)[:4])
@@ -62,5 +62,5 @@ def _refusal(need: Shape, allowed: Sequence[Node], nodes: Sequence[Node]) -> str
 
 def _offer(node: Node, need: Shape) -> str:
     most = node.trim(need)
-    text = "no GPU" if need.gpus and not most.gpus else str(most)
+    text = f"no {'such ' * bool(need.gpu_model)}GPU" if need.gpus and not most.gpus else str(most)
     return f"{node.queue}: {text}" if node.queue else text

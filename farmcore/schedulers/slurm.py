@@ -33,6 +33,8 @@ _NEVER_STARTS = re.compile(
     r"Partition(Config|TimeLimit)|JobHeld|held|DependencyNeverSatisfied|BadConstraints|InvalidQOS"
     r"|NotAllowed|Max\w*Per(Job|Node)|QOSMin|MaxMemPerLimit"
 )
+_MAY_BE_TOO_LONG = re.compile(r"Partition(Config|TimeLimit)|MaxWall")
+
 # A trial also fails for what may pass, such as nodes that are down or a limit on the user's jobs.
 _UNKNOWN = re.compile(
     r"Invalid (partition|account|qos|feature|generic resource|license)|reservation is invalid|unrecognized option"
@@ -78,6 +80,7 @@ class Slurm(BatchScheduler):
         r"|temporarily (unable|unavailable)|queue full|standby mode|Connection (refused|reset|timed out)"
         r"|Communication connection failure|Unexpected message received|Transport endpoint|backoff"
     )
+    lifts_time_limit = r"-q|--qos|--reservation"
     job_limit = r"MaxSubmitJob|GrpSubmitJob"
     array_limit = r"Invalid job array specification"
     already_gone = r"Invalid job id|already completing or completed"
@@ -95,13 +98,10 @@ class Slurm(BatchScheduler):
         return self.ask("sacctmgr", "-nP", "show", "assoc", f"user={user_name()}", "format=account").split()
 
     def nodes(self, shape: Shape) -> list[Node]:
-        directives = " ".join(shape.directives)
-        if re.search(r"(^|\s)(-M|--clusters?)", directives):
+        if re.search(r"(^|\s)(-M|--clusters?)", " ".join(shape.directives)):
             return []
-        nodes = parse_nodes(self.ask("sinfo", "--all", "--exact", "--noheader", "--format=%P|%l|%c|%m|%G"))
-        if re.search(r"(^|\s)(-q|--qos|--reservation)", directives):  # these can lift time limits
-            return [node._replace(walltime_s=math.inf) for node in nodes]
-        return nodes
+        listing = self.ask("sinfo", "--all", "--exact", "--noheader", "--format=%P|%l|%c|%m|%G")
+        return parse_nodes(listing, shape.gpu_model)
 
     def check(self, request: JobRequest) -> None:
         """Whether Slurm knows the names in a job, only a trial tells. That may count as a submit command."""
@@ -160,6 +160,23 @@ class Slurm(BatchScheduler):
                 found[job_id] = _status(state, reason, clock_seconds(left), int(code) >> 8, int(code) & 127)
         return found
 
+    def _judge(self, job_id: str, status: JobStatus | None) -> JobStatus | None:
+        """Slurm accepts a job whose time was rounded past a limit. Cut to what its calls need, it may start."""
+        job = self._jobs.get(job_id)
+        if (
+            job
+            and status
+            and _MAY_BE_TOO_LONG.search(status.reason)
+            and 0 < job.least_s < job.shape.walltime_s
+        ):
+            cluster = _on(self._cluster_of.get(self.whole(job_id), ""))
+            change = f"JobId={job_id}", f"TimeLimit={math.ceil(job.least_s / 60)}"
+            if not self.run(["scontrol", *cluster, "update", *change]).code:
+                refused, job.shape = job.shape, job.shape._replace(walltime_s=job.least_s)
+                self._note_too_long(refused, job.shape)
+                status = JobStatus("pending")
+        return super()._judge(job_id, status)
+
     def history(self, wholes: Sequence[str]) -> dict[str, JobStatus]:
         found = {}
         for cluster, ids in self._by_cluster(wholes).items():
@@ -196,13 +213,13 @@ class Slurm(BatchScheduler):
 _SQUEUE = ("squeue", "--all", "--noheader", "--array")
 
 
-def parse_nodes(sinfo: str) -> list[Node]:
-    nodes = []
+def parse_nodes(sinfo: str, gpu_model: str = "") -> list[Node]:
+    nodes, model = [], f":{re.escape(gpu_model)}" if gpu_model else "(?::[^:,(]+)?"
     for name, star, time, cores, memory, gres in re.findall(
         r"^(\S+?)(\*?)\|(\S+)\|(\d+)\+?\|(\d+)\+?\|(.*)$", sinfo, re.MULTILINE
     ):
         node = Node(walltime_s=clock_seconds(time) or math.inf, queue=name, is_default=bool(star))
-        gpus = sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:,(]+)?:(\d+)(?=[,(]|$)", gres)))
+        gpus = sum(map(int, re.findall(rf"(?i)(?:^|,)gpu{model}:(\d+)(?=[,(]|$)", gres)))
         # A site that does not schedule memory leaves its nodes at the default of 1 MB.
         memory_bytes = int(memory) << 20 if int(memory) > 1 else math.inf
         is_on_demand = not int(cores)

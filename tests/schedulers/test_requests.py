@@ -1,13 +1,11 @@
 """What a farm asks of its scheduler: checked ahead, spaced out, and told as it was asked."""
 
-import time
-
 import pytest
 
 from farmcore import Resources, SubmitError, scheduler_traits
 from farmcore.resources import Shape
 from farmcore.schedulers import Postponed
-from tests.schedulers.sites import on, request
+from tests.schedulers.sites import on, request, wait_for_state
 from tests.support import of_kind, wait_until
 
 
@@ -21,16 +19,28 @@ def test_needs_are_checked_without_a_job_and_a_trimmed_job_is_told_as_such(site)
             (Resources(queue="nowhere"), SubmitError, "Invalid partition"),
             (Resources(directives="--constraint=slow"), SubmitError, "Invalid feature"),
             (Resources(directives="--job-name=mine"), SubmitError, "sets a job's name"),
+            (Resources(gpu_model="v100"), SubmitError, "1 v100 GPU, .* no such GPU"),
             (Resources(gpus=2), ValueError, "max_gpus is 1"),
         ]:
             with pytest.raises(kind, match=message):
                 farm.check(needs)
-        farm.check(brief := Resources(queue="short", walltime="4m", directives="--begin=now+1hour"))
+        farm.check(
+            brief := Resources(queue="short", walltime="4m", directives=["--begin=now+1hour", "-q urgent"])
+        )
         assert [event.kind for event in events] == ["scheduler"]
         farm.options(needs=brief).submit(int)
         [event] = wait_until(lambda: of_kind(events, "job_submitted"))
         farm.cancel()
     assert event.data["walltime_s"] == 300 and "5 min" in event.text
+
+
+@on("slurm")
+def test_a_job_that_waits_behind_a_hidden_time_limit_is_cut_to_what_its_calls_need(site):
+    scheduler = site.scheduler(queue="short", walltime="30m", check_nodes=False)
+    scheduler.warn = (warnings := []).append
+    ids = scheduler.submit(request(scheduler, 2, least=Shape(walltime_s=240), command=("sleep", "200")))
+    assert all(status.seconds_left <= 240 for status in wait_for_state(scheduler, ids, "running"))
+    assert len(warnings) == 1 and "so jobs ask for 4 min" in warnings[0]
 
 
 @on("ssh")
@@ -66,18 +76,16 @@ def test_a_long_interval_between_single_submits_is_no_job_limit(site):
 
 
 @on("lsf")
-def test_spaced_submits_go_on_from_what_was_refused(site, monkeypatch):
+def test_spaced_submits_go_on_from_what_was_refused(site):
     scheduler = site.scheduler(queue="short", walltime="30m", submit_interval="1h")
     scheduler.warn = print
     (site.cluster / "limit").write_text("1")
     asked = request(scheduler, 2, least=Shape(walltime_s=240), command=("sleep", "200"))
-    hours, clock = [], time.monotonic
-    monkeypatch.setattr(time, "monotonic", lambda: clock() + 3600 * len(hours))
     for n_ids in (0, 0, 1):  # too long, too many, and then one
         with pytest.raises(Postponed) as pause:
             scheduler.submit(asked)
         assert len(pause.value.ids) == n_ids
-        hours.append(1)
+        scheduler._next_submit_at = 0  # the hour has passed
     assert [job["walltime_s"] for job in site.fake_jobs()] == [240]
 
 
