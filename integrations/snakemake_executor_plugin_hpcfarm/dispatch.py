@@ -1,6 +1,7 @@
 """Turn Snakemake's jobs into calls on a farm."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +35,9 @@ if TYPE_CHECKING:
 
 _AT_ONCE = 25
 """Jobs that are submitted together, which saves thread switches."""
+
+_UNLIMITED = 5000
+"""The batch jobs that `--jobs unlimited` allows."""
 
 
 class Dispatcher:
@@ -79,6 +83,7 @@ class Dispatcher:
             if self._reporter.flights:
                 farm.cancel()
             farm.shutdown(cancel_futures=True)
+            self._news.close()
         for flight in self._reporter.flights:
             flight.salvage.interrupted(flight.task.journal)
         if usage := farm.status().usage:
@@ -103,7 +108,10 @@ class Dispatcher:
         given = self._settings.given()
         defaults: dict[str, Any] = {"progress": False}
         if scheduler_traits(self._scheduler or self._settings.scheduler).is_queued:
-            defaults["max_jobs"] = self._settings.allowed_jobs(self._workflow.resource_settings.nodes)
+            n_jobs = self._workflow.resource_settings.nodes
+            defaults["max_jobs"] = self._settings.allowed_jobs(
+                _UNLIMITED if n_jobs == sys.maxsize else n_jobs
+            )
         self._reporter, self._news = Reporter(self._executor, self._say_once), News(self._logger)
         try:
             self._farm = Farm(**{name: defaults[name] for name in defaults.keys() - given}, **self._arguments)

@@ -54,8 +54,8 @@ def _largest(jobs: Iterable[tuple[str, dict[str, Any]]]) -> Iterator[tuple[str, 
     """Of jobs that differ only in their amounts, those with the most of each."""
     alike = defaultdict(list)
     for subject, resources in jobs:
-        alike[subject, *(item for item in resources.items() if item[0] not in _DERIVED)].append(resources)
-    for (subject, *_), group in alike.items():
+        alike[subject, tuple(item for item in resources.items() if item[0] not in _DERIVED)].append(resources)
+    for (subject, _), group in alike.items():
         for name in _AMOUNTS:
             amounts = [amount if isinstance(amount := each.get(name), int) else 0 for each in group]
             yield subject, group[amounts.index(max(amounts))]

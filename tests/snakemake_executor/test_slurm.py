@@ -74,7 +74,7 @@ def test_rules_get_jobs_of_their_size_and_kind_and_ctrl_c_empties_the_queue(tmp_
     (folder / "tell.sh").write_text(
         "(scontrol show job $SLURM_JOB_ID; echo seen=$CUDA_VISIBLE_DEVICES) >> $1.job; mv $1.job $1"
     )
-    run = start(folder, *SLURM_FARM, "--forceall", "--hpcfarm-run-dir", str(tmp_path / "runs"))
+    run = start(folder, *SLURM_FARM, "--jobs", "unlimited", "-F", "--hpcfarm-run-dir", str(tmp_path / "runs"))
     told = [folder / name for name in ("large", "gpu", "gres")]
     wait_for(
         run, lambda: all(map(Path.exists, told)) and "BeginTime" in folder.with_suffix(".log").read_text()
@@ -85,7 +85,8 @@ def test_rules_get_jobs_of_their_size_and_kind_and_ctrl_c_empties_the_queue(tmp_
     ids = ever_submitted(tmp_path / "runs")
     assert len(queued(ids)) == 11
     os.killpg(run.pid, signal.SIGINT)
-    finish(run, folder, returncode=1)
+    log = finish(run, folder, returncode=1)
+    assert log.count("so jobs ask for") == 1 and str(sys.maxsize) not in log
     assert not queued(ids)
     assert (folder / "waits0").read_text() == "earlier"
     assert large.items() >= {"threads": "32", "CPUs/Task": "32", "Comment": "large", "Nice": "3"}.items()

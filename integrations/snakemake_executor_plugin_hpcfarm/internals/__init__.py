@@ -24,6 +24,7 @@ _EXPECTED = {
     "snakemake.jobs:Job.is_pipe_or_service_input": "path dependencies pipe_or_service_output",
     "snakemake.jobs:Job.prepare": "remove_existing_output tmpdir backup_output is_shadow",
     "snakemake.persistence:PersistenceBase.cleanup_metadata": "_unmark_incomplete _get_key",
+    "snakemake.iocontainers:Wildcards.__init__": "fromdict",
     "snakemake.resources:Resource.evaluate": "raw _evaluator",
     "snakemake.rules:Rule.expand_resources": "wildcards input attempt skip_evaluation",
     "snakemake.shell:shell.__new__": "_get_process_prefix _process_suffix conda_block_conflicting_envvars",
