@@ -5,12 +5,17 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 TESTBED = Path(__file__).with_name("testbed")
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
 settings.load_profile("seeded")
+# Hypothesis mixes in the constants of whichever modules are loaded, so examples would depend on earlier tests.
+providers._get_local_constants = providers.Constants
 
 # A shell ignores SIGINT for what it starts in the background, and the programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

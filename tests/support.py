@@ -1,10 +1,13 @@
 """Helpers for tests that run real farms."""
 
 import os
+import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -23,6 +26,29 @@ def is_gone(pid):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def watch_children(name):
+    """Returns a function that lists the children of this name, less those that earlier tests have left."""
+    earlier = psutil.Process().children()
+
+    def children():
+        found = []
+        for child in psutil.Process().children():
+            with suppress(psutil.NoSuchProcess):
+                if child not in earlier and child.name() == name:
+                    found.append(child)
+        return found
+
+    return children
+
+
+def reserve_port():
+    """A socket whose port the kernel gives to nobody else, but on which a server may still ask to listen."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder
 
 
 def lines_of(path):
@@ -58,3 +84,17 @@ def run_script(folder, text, **popen):
         output = process.communicate(timeout=120)[0]
     assert process.returncode == 0, output
     return output
+
+
+def run_notebook(folder, cells):
+    """Returns each cell's outputs. Not over TCP, where Jupyter picks its ports well before it binds them."""
+    import nbformat
+    from jupyter_client import AsyncKernelManager
+    from nbclient import NotebookClient
+
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
+    with tempfile.TemporaryDirectory() as sockets:  # whose names must be short
+        kernel = AsyncKernelManager(transport="ipc", ip=f"{sockets}/kernel")
+        client = NotebookClient(notebook, kernel, timeout=120, iopub_timeout=120)
+        client.execute(cwd=str(folder), cleanup_kc=True)
+    return [cell.outputs for cell in notebook.cells]

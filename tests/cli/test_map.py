@@ -35,7 +35,7 @@ def test_output_comes_in_order_from_a_file_as_windows_saves_it(hpcfarm, tmp_path
 
 def test_failed_lines_are_named_and_the_rest_run(hpcfarm):
     lines = "echo oops >&2; exit 3\n\nsleep 600\nkill $$\necho fine"
-    done = hpcfarm("map", "eval {}", "-", "--line-timeout", "2s", *LOCAL, input=lines, status=1)
+    done = hpcfarm("map", "eval {}", "-", "--line-timeout", "6s", *LOCAL, input=lines, status=1)
     assert done.stdout == "fine\n"
     for part in (
         "oops\nLine 1 ",

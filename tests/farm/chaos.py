@@ -24,7 +24,9 @@ MASTER = "198.18.0.1"
 LOST_AFTER_S = 3
 
 
-def work(x):
+def work(x, last, all_struck):
+    while x == last and not all_struck.exists():  # so that every fault falls within the run
+        time.sleep(0.02)
     time.sleep(0.0001)
     return x * x % 1009, random.getrandbits(30)
 
@@ -60,9 +62,8 @@ def processes(mark):
 def strike(rng, timers):
     """One fault. Some freezes and cuts outlast the lease, and some do not."""
     kind, seconds = rng.choice(["kill slot", "kill worker", "freeze", "cut"]), rng.choice([0.3, 0.3, 2, 7])
-    victim = rng.choice(
-        wait_until(lambda: processes("worker.slot" if kind == "kill slot" else "-m farmcore.worker"))
-    )
+    found = wait_until(lambda: processes("worker.slot" if kind == "kill slot" else "-m farmcore.worker"))
+    victim = found[int(rng.random() * len(found))]  # `choice` would let their number change the later faults
 
     def send(number, targets):
         for target in targets:
@@ -106,21 +107,26 @@ def main(n_calls, n_faults, folder):
         events = Counter()
         farm.subscribe(lambda event: events.update([event.kind]))
 
+        all_struck = Path(folder, "all-struck")
+
         def torment():
             for n in range(1, n_faults + 1):
                 wait_until(lambda n=n: farm.status().n_done >= 0.9 * n_calls * n / n_faults, 200)
                 seen.update(process.pid for process in processes("farmcore.worker"))
-                struck[strike(rng, timers)] += farm.status().n_done < n_calls
+                struck[strike(rng, timers)] += 1
+            all_struck.touch()
 
         thread = threading.Thread(target=torment, daemon=True)
         thread.start()
-        results = farm.run(work, range(n_calls), seed=1, retries=5)
+        common = {"last": n_calls - 1, "all_struck": all_struck}
+        results = farm.run(work, range(n_calls), common=common, seed=1, retries=n_faults)
         for each in (thread, *timers):
             each.join()
     wait_until(lambda: all(map(is_gone, seen)))
     with Farm(scheduler="serial") as serial:
         expected = serial.run(lambda x: (x * x % 1009, random.getrandbits(30)), range(n_calls), seed=1)
     assert results == expected and farm.status().n_done == n_calls
+    assert len(struck) == 4, "a kind of fault is missing"
     print(f"{struck.total()} faults struck {dict(struck)}; events {dict(events)}")
 
 

@@ -26,4 +26,4 @@ def test_results_equal_the_serial_ones_through_kills_freezes_and_link_cuts(tmp_p
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     print(done.stdout)
     assert done.returncode == 0, done.stderr[-5000:]
-    assert int(done.stdout.split()[0]) >= 0.9 * n_faults
+    assert int(done.stdout.split()[0]) == n_faults

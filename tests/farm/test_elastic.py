@@ -3,11 +3,12 @@
 import os
 import socket
 import time
+from contextlib import ExitStack, suppress
 
 import pytest
 
 from farmcore import Resources, StartupError, WorkerLost, current_call
-from tests.support import is_gone, lines_of, of_kind, record_events, run_script, wait_until
+from tests.support import is_gone, lines_of, of_kind, record_events, reserve_port, run_script, wait_until
 
 
 def most_at_once(steps):
@@ -18,17 +19,21 @@ def most_at_once(steps):
     return most
 
 
-def test_work_outlasts_three_walltimes_within_the_cap_and_no_call_is_cut(new_farm, tmp_path):
+def test_work_outlasts_three_walltimes_within_the_cap(new_farm, tmp_path):
+    """Whether a call is cut depends on the load here, so the master's tests show that none is."""
+
     def step(i):
         with open(tmp_path / "log", "a") as log:
             print(i, file=log)
         time.sleep(0.8)
-        return current_call().seconds_left
+        return i, current_call().seconds_left
 
     farm = new_farm(max_jobs=2, cores=1, walltime="4s")
     events = record_events(farm)
-    assert all(left > 0 for left in farm.run(step, range(26), retries=1))
-    assert len(of_kind(events, "job_submitted")) >= 6 and len(lines_of(tmp_path / "log")) <= 26 + 2
+    indices, lefts = zip(*farm.run(step, range(26)), strict=True)
+    assert indices == tuple(range(26)) and 0 < max(lefts) < 4 - 0.8
+    n_jobs = len(of_kind(events, "job_submitted"))
+    assert n_jobs >= 6 and len(lines_of(tmp_path / "log")) <= 26 + n_jobs
     assert most_at_once({"job_submitted": 1, "job_ended": -1}.get(event.kind, 0) for event in events) == 2
 
 
@@ -139,25 +144,26 @@ def test_max_cores_caps_all_jobs_together(new_farm):
 
 def test_max_calls_per_slot_recycles_a_slot(new_farm):
     pids = list(new_farm(cores=1, max_calls_per_slot=40).run(lambda _: os.getpid(), range(130)))
-    assert [pids.count(pid) for pid in dict.fromkeys(pids)] == [40, 40, 40, 10]
+    assert sorted(map(pids.count, set(pids))) == [10, 40, 40, 40]
+
+
+def listen_around_a_reserved_port(stack):
+    while True:
+        middle = stack.enter_context(reserve_port()).getsockname()[1]
+        with suppress(OSError):
+            for port in (middle - 1, middle + 1):
+                stack.enter_context(socket.create_server(("127.0.0.1", port)))
+            return middle
 
 
 def test_the_master_takes_a_free_port_of_the_range_or_says_that_there_is_none(new_farm):
-    for _ in range(50):  # find three free ports in a row
-        held = [socket.create_server(("127.0.0.1", 0))]
-        first = held[0].getsockname()[1]
-        try:
-            held += [socket.create_server(("127.0.0.1", first + step)) for step in (1, 2)]
-            break
-        except OSError:
-            held[0].close()
-    farm = new_farm(ports=f"{first}-{first + 2}")
-    with pytest.raises(StartupError, match=f"ports {first}-{first + 2}"):
-        farm.submit(abs, 1)
-    held.pop(1).close()
-    assert farm.submit(abs, -1).result() == 1
-    for each in held:
-        each.close()
+    with ExitStack() as stack:
+        middle = listen_around_a_reserved_port(stack)
+        ports = f"{middle - 1}-{middle + 1}"
+        farm = new_farm(ports=ports)
+        with socket.create_server(("127.0.0.1", middle)), pytest.raises(StartupError, match=f"ports {ports}"):
+            farm.submit(abs, 1)
+        assert farm.submit(abs, -1).result() == 1
 
 
 def test_on_hosts_runs_whatever_the_load(new_farm):

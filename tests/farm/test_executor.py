@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 from farmcore import CallKilled, Farm, current_call
-from tests.support import is_gone, lines_of, of_kind, record_events, run_script, wait_until
+from tests.support import is_gone, lines_of, of_kind, record_events, run_notebook, run_script, wait_until
 
 
 def wait_for_file(path):
@@ -95,10 +95,17 @@ def test_map_has_a_timeout(farm, tmp_path):
 
 
 def test_a_finished_call_is_not_held_up_by_a_later_one_in_its_chunk(new_farm, tmp_path):
+    def step(i):
+        with open(tmp_path / "started", "a") as file:
+            print(i, file=file)
+        return wait_for_file(tmp_path / "go") if i == 50 else i
+
     farm = new_farm(cores=1)
-    cf.wait([farm.submit(wait_for_file, tmp_path) for _ in range(300)])  # known to be short by now
-    futures = [farm.submit(wait_for_file, tmp_path / "go" if i == 50 else tmp_path) for i in range(200)]
-    assert [future.result(60) for future in futures[:50]] == [tmp_path] * 50
+    cf.wait([farm.submit(step, -1) for _ in range(300)])  # known to be short by now
+    futures = [farm.submit(step, i) for i in range(200)]
+    wait_until(lambda: "50" in lines_of(tmp_path / "started"))
+    finished = list(map(int, lines_of(tmp_path / "started")[300:-1]))  # a slot that stalls hands some back
+    assert finished and [futures[i].result(60) for i in finished] == finished
     (tmp_path / "go").touch()
     assert not cf.wait(futures, 60).not_done
 
@@ -112,7 +119,8 @@ def test_calls_do_not_wait_behind_a_long_one_while_a_slot_is_free(farm, tmp_path
             (tmp_path / str(i)).touch()
         return i
 
-    assert farm.run(step, range(10_000)) == list(range(10_000))
+    # With a timeout a slot notes every position. Calls this short might otherwise be split only by the stride.
+    assert farm.run(step, range(10_000), call_timeout=600) == list(range(10_000))
 
 
 def test_a_queued_call_can_be_cancelled_and_a_running_one_killed(new_farm, tmp_path):
@@ -140,8 +148,7 @@ def test_higher_priority_goes_first(new_farm, tmp_path):
     gate = farm.submit(wait_for_file, tmp_path / "go")
     wait_until(gate.running)
     futures = [farm.options(priority=p).submit(time.monotonic) for p in (1, 3, 2)]
-    farm.submit(abs, 1).cancel()
-    wait_until(lambda: farm.status().n_running == 1)
+    farm.on_hosts(abs, 1)  # by its answer, the master has heard of all three
     (tmp_path / "go").touch()
     low, high, middle = (future.result() for future in futures)
     assert high < middle < low
@@ -224,7 +231,7 @@ def test_a_farm_that_nothing_refers_to_ends():
 def test_a_script_needs_no_guard_and_no_shutdown(tmp_path):
     script = """
         import pathlib, farmcore
-        farm = farmcore.Farm(scheduler="local")
+        farm = farmcore.Farm(scheduler="local", progress=False)
         farm.submit(pathlib.Path("done").touch)
     """
     assert run_script(tmp_path, script) == ""
@@ -315,9 +322,6 @@ def test_serial_runs_on_the_calling_thread():
 
 
 def test_a_notebook_can_redefine_and_run_again(tmp_path):
-    import nbclient
-    import nbformat
-
     cells = [
         "from farmcore import Farm\nfarm = Farm(scheduler='local')\nk = 2\ndef f(x): return k * x",
         "assert farm.run(f, [1, 2]) == [2, 4]",
@@ -326,9 +330,7 @@ def test_a_notebook_can_redefine_and_run_again(tmp_path):
         "def f(x):\n    print('from afar')\n    return -x",
         "farm.run(f, [5])",
     ]
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
-    nbclient.execute(notebook, cwd=str(tmp_path))
-    outputs = str(notebook.cells[-1].outputs)
+    outputs = str(run_notebook(tmp_path, cells)[-1])
     assert "from afar" in outputs and "[-5]" in outputs and "text/html" in outputs
 
 

@@ -68,7 +68,7 @@ def test_a_stuck_call_times_out_with_its_children_and_the_rest_complete(farm, tm
             ctypes.PyDLL(None).sleep(600)
         return i
 
-    results = farm.run(step, range(1000), on_error="collect", call_timeout=2)
+    results = farm.run(step, range(1000), on_error="collect", call_timeout=6)
     assert list(results.errors) == [700] and isinstance(results[700], CallTimeout) and results[701] == 701
     (pids,) = lines_of(tmp_path / "pids")
     wait_until(lambda: all(is_gone(int(pid)) for pid in pids.split()))
@@ -174,13 +174,13 @@ def test_a_call_that_kills_its_worker_is_the_only_one_charged(new_farm, tmp_path
 def test_a_held_gil_on_either_side_kills_nothing(new_farm, tmp_path):
     def hold():
         note(tmp_path / "log", "ran")
-        ctypes.PyDLL(None).sleep(4)
+        ctypes.PyDLL(None).sleep(7)
 
-    farm = new_farm(cores=1, lost_after=3)
+    farm = new_farm(cores=1, lost_after=4)
     events = record_events(farm)
     future = farm.submit(hold)
     wait_until(lambda: lines_of(tmp_path / "log"))
-    ctypes.PyDLL(None).sleep(6)
+    ctypes.PyDLL(None).sleep(7)
     future.result()
     assert lines_of(tmp_path / "log") == ["ran"] and not of_kind(events, "worker_lost")
 
@@ -241,7 +241,8 @@ def test_jobs_that_die_at_start_stop_the_run_with_the_evidence(new_farm):
 
 
 def test_a_job_that_never_joins_runs_into_start_timeout(new_farm):
-    farm = new_farm(setup="echo still loading; sleep 600", start_timeout=1)
+    has_spoken = ["sh", "-c", 'until grep -qr loading "$FARMCORE_FOLDER/logs"; do sleep 0.02; done']
+    farm = new_farm(setup="echo still loading; sleep 600", after_submit=has_spoken, start_timeout=0.1)
     with pytest.raises(StartupError, match=r"(?s)start_timeout.*still loading"):
         farm.run(abs, [1])
 

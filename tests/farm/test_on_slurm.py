@@ -77,7 +77,8 @@ def test_after_sigkill_of_the_master_running_and_late_workers_leave(tmp_path):
 
 def test_a_call_gets_a_job_of_its_own_size(new_farm):
     farm = new_farm(scheduler="slurm", max_jobs=2, cores=1)
-    large = farm.options(needs=Resources(cores=2, memory="1500MB"))
+    # Under one label, the small call would be known to be short, and might fill a gap in the large job.
+    large = farm.options(needs=Resources(cores=2, memory="1500MB"), label="large")
     futures = [each.submit(os.getenv, "SLURM_CPUS_ON_NODE") for each in (farm, large)]
     assert [future.result() for future in futures] == ["1", "2"]
 

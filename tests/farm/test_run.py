@@ -1,6 +1,7 @@
 """`run`: results, errors, the summary, inputs, types and seeds."""
 
 import asyncio
+import gc
 import operator
 import pickle
 import random
@@ -50,9 +51,11 @@ def test_large_arguments_and_results_arrive_whole_and_writable(any_farm):
         assert array[-1] > 0 and (result == -array).all() and result.flags.aligned and result.flags.writeable
 
 
-def test_stop_raises_with_all_that_finished(any_farm):
+@pytest.mark.parametrize("scheduler", ["local", "serial"])
+def test_stop_raises_with_all_that_finished(new_farm, scheduler):
+    farm = new_farm(scheduler=scheduler, cores=1)  # a second slot might be any way ahead or behind
     with pytest.raises(CallsFailed, match="call 3000: ZeroDivisionError") as caught:
-        any_farm.run(lambda x: 1 / (3000 - x), range(2_000_000))
+        farm.run(lambda x: 1 / (3000 - x), range(2_000_000))
     results = caught.value.results
     assert list(results.errors) == [3000] and isinstance(caught.value.__cause__, ZeroDivisionError)
     assert results[0] == 1 / 3000 and results[-1] is NOT_RUN
@@ -86,6 +89,7 @@ def test_collect_counts_everything_keeps_little_and_warns_once(any_farm):
             raise ValueError("same" if i < 600 else f"error {i}")
         return i
 
+    gc.collect()  # or what earlier tests have left open may warn in the middle of the run
     with pytest.warns(FarmWarning) as caught:
         results = any_farm.run(step, range(30_000), on_error="collect")
     summary = results.summary

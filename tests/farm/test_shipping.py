@@ -11,7 +11,7 @@ HEAD = """
         import importlib, os, shutil, sys
         from farmcore import *
         sys.dont_write_bytecode = True
-        farm = Farm(scheduler="local", cores=1, workdir="/")
+        farm = Farm(scheduler="local", cores=1, workdir="/", progress=False)
 """
 
 

@@ -10,13 +10,16 @@ from tests.support import is_gone, lines_of, run_script, start_script, wait_unti
 
 SCRIPT = """
     import os, time, farmcore
+    from farmcore.front import batch, lifetime
+    if os.path.exists("patient"):
+        batch.GRACE_S = lifetime.GRACE_S = 600
     def step(i):
         with open("started", "a") as file:
             print(i, os.getpid(), os.getppid(), file=file)
         while i >= 4 and not os.path.exists(f"go-{i}") and not os.path.exists("go"):
             time.sleep(0.01)
         return i
-    with farmcore.Farm(scheduler="local", max_jobs=2, cores=1) as farm:
+    with farmcore.Farm(scheduler="local", max_jobs=2, cores=1, progress=False) as farm:
         print(sum(farm.run(step, range(20), checkpoint="cp", chunk_size=1)))
 """
 
@@ -33,25 +36,38 @@ def assert_nothing_is_left(folder):
     "number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda number: number.name
 )
 def test_a_signal_starts_nothing_takes_in_what_ends_and_the_rerun_does_the_rest(tmp_path, number):
+    (tmp_path / "patient").touch()
     with start_script(tmp_path, SCRIPT, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL)) as process:
         wait_until(lambda: len(started(tmp_path)) == 6)
         process.send_signal(number)
-        wait_until(lambda: "waiting" in process.stdout.readline())
-        (tmp_path / "go-4").touch()
+        wait_until(lambda: "waiting 600 s" in process.stdout.readline())
+        (tmp_path / "go").touch()
         assert process.wait(60) in (-number, 128 + number)
     assert all(is_gone(pid) for _, *pids in started(tmp_path) for pid in pids)
     assert len(started(tmp_path)) == 6
-    assert list(read_checkpoint(tmp_path / "cp")) == [0, 1, 2, 3, 4] + [NOT_RUN] * 15
-    (tmp_path / "go").touch()
+    assert list(read_checkpoint(tmp_path / "cp")) == [0, 1, 2, 3, 4, 5] + [NOT_RUN] * 14
     assert run_script(tmp_path, SCRIPT, env=os.environ | {"PYTHONHASHSEED": "7"}).endswith("190\n")
-    assert sorted(i for i, _, _ in started(tmp_path)[6:]) == list(range(5, 20))
+    assert sorted(i for i, _, _ in started(tmp_path)[6:]) == list(range(6, 20))
 
 
-def test_a_second_ctrl_c_still_cancels(tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
+def test_calls_that_outlast_the_grace_are_killed(tmp_path, number):
+    with start_script(tmp_path, SCRIPT) as process:
+        wait_until(lambda: len(started(tmp_path)) == 6)
+        process.send_signal(number)
+        assert process.wait(60) in (-number, 128 + number)
+    assert all(is_gone(pid) for _, *pids in started(tmp_path) for pid in pids)
+    assert list(read_checkpoint(tmp_path / "cp")) == [0, 1, 2, 3] + [NOT_RUN] * 16
+
+
+def test_a_second_ctrl_c_stops_at_once_and_keeps_what_ended_since_the_first(tmp_path):
+    (tmp_path / "patient").touch()
     with start_script(tmp_path, SCRIPT) as process:
         wait_until(lambda: len(started(tmp_path)) == 6)
         process.send_signal(signal.SIGINT)
-        wait_until(lambda: "waiting" in process.stdout.readline())
+        wait_until(lambda: "waiting 600 s" in process.stdout.readline())
+        (tmp_path / "go-4").touch()
+        wait_until(lambda: read_checkpoint(tmp_path / "cp")[4] == 4)
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == -signal.SIGINT
     assert all(is_gone(pid) for _, *pids in started(tmp_path) for pid in pids)
@@ -74,7 +90,7 @@ def test_nohup_and_the_users_handlers_are_left_alone(tmp_path):
         import os, signal, farmcore
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, lambda *_: print("mine"))
-        with farmcore.Farm(scheduler="local", cores=1) as farm:
+        with farmcore.Farm(scheduler="local", cores=1, progress=False) as farm:
             farm.submit(abs, 1).result()
             signal.raise_signal(signal.SIGHUP)
             signal.raise_signal(signal.SIGTERM)
@@ -87,7 +103,7 @@ def test_nohup_and_the_users_handlers_are_left_alone(tmp_path):
 def test_a_failing_program_leaves_no_job_even_without_with(tmp_path, ending):
     script = f"""
         import os, signal, threading, time, farmcore
-        farm = farmcore.Farm(scheduler="local", cores=1)
+        farm = farmcore.Farm(scheduler="local", cores=1, progress=False)
         print(farm.submit(os.getppid).result(), flush=True)
         farm.submit(time.sleep, 600)
         {ending}

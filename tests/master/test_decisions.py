@@ -132,6 +132,27 @@ def test_work_of_unknown_length_does_not_go_to_a_job_past_half_its_time():
     assert len(world.submitted) == 2 and len(world.workers[2].streams) == 1
 
 
+@pytest.mark.parametrize("call_s", [3, 80, 170])
+def test_no_call_is_cut_by_the_end_of_a_job(call_s):
+    world, n_calls = World(ordinary=Shape(cores=1, walltime_s=400), max_jobs=2), 2400 // call_s
+    world.open(n_calls)
+    _, started_s = simulate(world, lambda _: call_s)
+    assert started_s == n_calls * call_s and len(world.submitted) > 6
+    assert list(world.outcomes.values()) == ["ok"] * n_calls
+
+
+def test_a_call_outlasts_every_job_even_if_its_imports_take_half_the_time():
+    world = World(ordinary=Shape(cores=1, walltime_s=100), max_jobs=1)
+    stream = world.open(1, retries=1)
+    for job in (1, 2):
+        worker = world.start(job)
+        world.flow()
+        world.wait(94)
+        worker.leave("its job's time is up", ran_s=47)
+        world.flow()
+    assert "outlasts every job" in world.broken[stream].text
+
+
 def test_the_time_limit_is_learned_from_the_scheduler():
     world = World(ordinary=Shape(cores=1), max_jobs=1)
     world.open(2)

@@ -2,9 +2,12 @@
 
 import os
 import pickle
+import selectors
 import socket
 import subprocess
 import sys
+import time
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -18,6 +21,7 @@ from farmcore.wire.link import Link
 from farmcore.wire.messages import PROTOCOL, Emitted, Join, Usage, encode
 from farmcore.wire.sockets import RESET
 from farmcore.wire.ticket import Ticket
+from farmcore.worker.connection import Connection
 from tests.support import of_kind, record_events, wait_until
 
 SCRATCH = memoryview(bytearray(MAX_RECORD))
@@ -61,7 +65,7 @@ class Client:
 @pytest.fixture
 def running(tmp_path):
     """A farm in the middle of a call, which must come through unharmed."""
-    with Farm(scheduler="local", cores=1, lost_after=2, progress=False) as farm:
+    with Farm(scheduler="local", cores=1, progress=False) as farm:
         events = record_events(farm)
         future = farm.shell(f"until [ -e {tmp_path}/go ]; do sleep 0.05; done")
         wait_until(future.running)
@@ -145,6 +149,29 @@ def test_oversized_messages_and_a_flood_leave_memory_bounded(running):
             assert client.socket.recv() == RESET
             most = max(most, psutil.Process().memory_info().rss)
     assert most - before < 250 << 20
+
+
+def test_a_worker_that_is_suspended_in_mid_turn_has_a_whole_lease_when_it_resumes(running):
+    ticket, _ = running
+    join, link = Join(protocol=PROTOCOL, python=sys.version_info[:2], executable="", worker=1), Link()
+
+    def is_up(connection, suspended_s=0):
+        connection.stir()
+        connection.exchange(time.monotonic() - suspended_s)
+        return connection.is_up
+
+    with zmq.Context() as context, selectors.DefaultSelector() as selector:
+
+        def connect(link):
+            return closing(Connection(context, ticket, join, link, selector, print, time.monotonic()))
+
+        with connect(link) as worker:
+            wait_until(lambda: is_up(worker))
+            with connect(Link()) as other:  # takes its place, so the master resets the first connection
+                wait_until(lambda: is_up(other))
+            link.ping()
+            wait_until(lambda: not is_up(worker, suspended_s=2 * ticket.lost_after_s))
+            wait_until(lambda: is_up(worker))
 
 
 def start_worker(ticket):

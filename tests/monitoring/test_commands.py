@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -172,6 +173,6 @@ def test_following_logs_until_the_run_ends(root, monkeypatch):
         (folder.logs / "job-2.log").write_text("a\nb\n")
         (Story().save(root).path / "run.json").replace(folder.path / "run.json")
 
-    monkeypatch.setattr(logs.time, "sleep", meanwhile)
+    monkeypatch.setattr(logs, "time", SimpleNamespace(sleep=meanwhile))  # not for other threads
     lines = hpcfarm("logs", "--follow", "-n", "1").split("\n")
     assert [line for line in lines if line.isalpha()] == ["last", "new", "a", "b"]

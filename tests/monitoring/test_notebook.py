@@ -1,5 +1,4 @@
-import nbformat
-from nbclient import NotebookClient
+from tests.support import run_notebook
 
 CELLS = [
     """
@@ -29,9 +28,8 @@ farm.run(fit, range(100), names=[f"<i>{n}" for n in range(100)], on_error="colle
 
 
 def test_the_bar_the_results_and_the_farm_show_in_a_notebook(tmp_path):
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in CELLS])
-    NotebookClient(notebook, timeout=120, resources={"metadata": {"path": tmp_path}}).execute()
-    pages = [[out.data["text/html"] for out in cell.outputs if "data" in out] for cell in notebook.cells]
+    cells = run_notebook(tmp_path, CELLS)
+    pages = [[out.data["text/html"] for out in outputs if "data" in out] for outputs in cells]
     (bar, results), (farm,) = pages[1:3]
     assert '<progress value="100" max="100"></progress> 100/100 calls (1 failed)' in bar
     assert "99 succeeded, 1 failed" in results and results.count("<tr>") == 12

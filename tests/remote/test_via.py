@@ -16,7 +16,16 @@ from farmcore.remote import client, connect
 from farmcore.remote.handshake import GATE
 from farmcore.settings import Settings
 from farmcore.wire.messages import Ended, Quit
-from tests.support import is_gone, of_kind, record_events, run_script, wait_until
+from tests.support import (
+    is_gone,
+    lines_of,
+    of_kind,
+    record_events,
+    reserve_port,
+    run_script,
+    wait_until,
+    watch_children,
+)
 
 OFFLINE = "echo 'ssh: connect to host login port 22: Network is unreachable' >&2; exit 255"
 DENIED = "echo 'me@login: Permission denied (publickey).' >&2; exit 255"
@@ -34,7 +43,7 @@ def held_call(folder):
         import time
 
         with open(folder / "starts", "a") as starts:
-            starts.write(".")
+            print(os.getpid(), file=starts)
         while not (folder / "go").exists():
             time.sleep(0.02)
         (folder / "done").touch()
@@ -62,10 +71,9 @@ def have_ended(processes):
 def test_results_wait_while_the_link_is_down_and_idle_jobs_end(ssh, settings, tmp_path):
     with Farm(**settings, idle_timeout=0.5) as farm:
         events = record_events(farm)
-        slot, *_, server = family(farm)
         options = farm.options(chunk_size=1)
         futures = [options.submit(held_call(tmp_path), size) for size in (20_000_000, 1, 2)]
-        wait_until((tmp_path / "starts").exists)
+        slot, *_, server = lineage(int(wait_until(lambda: lines_of(tmp_path / "starts"))[0]))
         ssh.behave(OFFLINE)
         ssh.signal()
         wait_until(lambda: of_kind(events, "warning"))
@@ -74,7 +82,7 @@ def test_results_wait_while_the_link_is_down_and_idle_jobs_end(ssh, settings, tm
         assert not futures[0].done()
         ssh.behave("")
         assert [len(future.result(60)) for future in futures] == [20_000_000, 1, 2]
-    assert (tmp_path / "starts").read_text() == "..."
+    assert len(lines_of(tmp_path / "starts")) == 3
     (warning,) = of_kind(events, "warning")
     assert "Results wait for 12 h" in warning.text
     wait_until(have_ended([slot, server]))
@@ -132,7 +140,7 @@ def test_after_a_refused_login_the_run_goes_on_through_one_made_by_hand(ssh, set
 
 
 def test_a_killed_master_is_an_error(ssh, settings, tmp_path):
-    with Farm(**settings, lost_after=2) as farm:
+    with Farm(**settings) as farm:
         processes = family(farm)
         future = farm.submit(held_call(tmp_path), 1)
         processes[-1].kill()
@@ -200,13 +208,14 @@ def test_the_login_nodes_own_file_counts_as_it_would_there(ssh, settings):
 
 
 def test_the_master_keeps_to_the_ports_that_the_login_node_allows(ssh, settings):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        port = taken.getsockname()[1]
+    with reserve_port() as reserved:
+        port = reserved.getsockname()[1]
         (ssh.folder / "hpcfarm.toml").write_text(f"[limits]\nports = {port}")
-        with Farm(**settings) as farm, pytest.raises(StartupError, match=str(port)):
+        taken = socket.create_server(("127.0.0.1", port))
+        with taken, Farm(**settings) as farm, pytest.raises(StartupError, match=str(port)):
             farm.submit(abs, 1).result(60)
-    with Farm(**settings, ports="1024-65535") as farm:
-        assert port in {connection.laddr.port for connection in family(farm)[-1].net_connections()}
+        with Farm(**settings, ports="1024-65535") as farm:
+            assert port in {connection.laddr.port for connection in family(farm)[-1].net_connections()}
 
 
 def test_leaving_does_not_wait_for_a_slow_login(ssh, settings):
@@ -240,9 +249,7 @@ def test_through_real_sshd_to_real_slurm_within_the_sites_limits(tmp_path):
         time.sleep(0.05)
         return table[index], os.environ["SLURM_JOB_ID"]
 
-    def ssh_clients():
-        return [child for child in psutil.Process().children() if child.name() == "ssh"]
-
+    ssh_clients = watch_children("ssh")
     with Farm(**settings, max_jobs=9) as farm:
         events = record_events(farm)
         options = farm.options(common={"table": table})

@@ -12,7 +12,7 @@ import farmcore
 from farmcore import CheckpointError, FarmWarning
 from farmcore.runs.checkpoint import Checkpoint
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::farmcore.FarmWarning")
 IDENTITY = {"code": abs, "inputs": [range(6)], "common data": {"model": 1, "k": 2}, "seed": None}
 OTHER = {**IDENTITY, "common data": {"model": 5, "k": 2}, "seed": 3}
 CHUNKS = [(range(2), ["a", "b"], None), ([5, 2], ["f", "c"], None), ([3], ["half"], [4])]

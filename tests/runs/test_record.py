@@ -46,9 +46,9 @@ def test_a_cancel_request_is_heard_once(tmp_path):
 
 def test_a_folder_that_cannot_be_written_costs_one_warning(tmp_path, caplog):
     recorder = Recorder(RunFolder(tmp_path / "gone"), Settings(), "local", False)
-    wait_until(lambda: caplog.messages)
+    wait_until(lambda: "cannot be recorded" in caplog.text)
     recorder.close()
-    assert ["cannot be recorded" in message for message in caplog.messages] == [True]
+    assert [entry.name for entry in caplog.records].count("hpcfarm") == 1
 
 
 def test_the_state_of_a_master(tmp_path):

@@ -95,7 +95,7 @@ class Site:
         """After a farm has shut down."""
         folder = Path(farm.status().folder)
         assert not (folder / "ticket").exists()
-        wait_until(lambda: self.left_over(folder) == [], 30)
+        wait_until(lambda: self.left_over(folder) == [])
 
     def left_over(self, folder):
         """The live jobs of a run, as another process would find them."""
@@ -140,6 +140,8 @@ class Site:
         self.settings |= {"hosts": ["alpha", "beta"], "ssh_options": ["-F", self.path / "ssh_config"]}
 
     def _set_up_mpi(self):
+        """Launchers that share a session folder make and remove it under each other's feet."""
+        self.command("mpirun", f'OMPI_MCA_orte_tmpdir_base=$(mktemp -d -p {self.path}) exec $real "$@"')
         self.settings["launcher"] = "mpirun -n 2"
 
     def _set_up_htcondor(self):

@@ -166,4 +166,4 @@ def test_a_command_runs_as_a_job_with_its_words_intact_and_outlives_close(site):
     scheduler.close()
     wait_until((site.path / "words").exists)
     assert (site.path / "words").read_text().split("\0")[:-1] == words
-    assert site.left_over(scheduler.folder.path) == ids
+    wait_until(lambda: site.left_over(scheduler.folder.path) == ids)  # a process is unnamed during its exec

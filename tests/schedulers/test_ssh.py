@@ -4,7 +4,6 @@ import os
 from dataclasses import replace
 from functools import partial
 
-import psutil
 import pytest
 
 from farmcore import FarmError, Settings
@@ -13,7 +12,7 @@ from farmcore.schedulers import Unavailable
 from farmcore.schedulers.hosts import parse_hosts
 from tests.schedulers import calls
 from tests.schedulers.sites import on, request, wait_for_state
-from tests.support import is_gone, start_script, wait_until
+from tests.support import is_gone, start_script, wait_until, watch_children
 
 SLEEP = ("sleep", "200")
 
@@ -51,7 +50,7 @@ def test_jobs_keep_to_the_limits_unless_their_host_is_named(site):
     pinned = replace(request(scheduler, first_job=3, command=SLEEP), shape=Shape(host="alpha"))
     assert scheduler.submit(pinned) == ["alpha/3"]
     scheduler.cancel(["beta/1", "beta/2", "alpha/3"])
-    assert scheduler.find_jobs() == []
+    wait_until(lambda: scheduler.find_jobs() == [])
 
 
 @on("ssh")
@@ -91,10 +90,11 @@ def test_a_dropped_connection_costs_no_work_and_leaves_no_job(site):
     met = site.path / "met"
     met.mkdir()
     farm, events = site.farm(hosts="alpha", cores=1)
+    ssh_clients = watch_children("ssh")
     with farm:
         future = farm.options(retries=0).submit(partial(calls.meet, folder=str(met), n_calls=2), "call")
         wait_until((met / "call").exists)
-        [client] = [child for child in psutil.Process().children() if child.name() == "ssh"]
+        [client] = ssh_clients()
         client.kill()
         wait_until(lambda: not client.is_running())  # it is reaped when the master next asks after the job
         (met / "go").touch()
@@ -111,7 +111,7 @@ def test_a_job_without_a_connection_is_cancelled_through_a_new_one(site):
     [job_id] = scheduler.submit(
         request(scheduler, command=("sh", "-c", "trap '' TERM; echo pid $$; sleep 200"))
     )
-    wait_until(lambda: "pid" in scheduler.log_tail(job_id))
+    wait_until(lambda: "\npid " in scheduler.log_tail(job_id))
     pid = int(scheduler.log_tail(job_id).split()[-1])
     scheduler.children[job_id].process.kill()
     wait_until(scheduler.children[job_id].has_ended)
@@ -142,7 +142,7 @@ def test_on_hosts_calls_once_on_each_host_whatever_its_load(site):
         met = site.path / "met"
         met.mkdir()
         busy = [farm.submit(calls.meet, name, str(met), 3) for name in "ab"]
-        wait_until(lambda: len(list(met.iterdir())) == 2, 45)
+        wait_until(lambda: len(list(met.iterdir())) == 2)
         assert farm.on_hosts(calls.square, 2) == {"alpha": 4, "beta": 4}
         (met / "go").touch()
         assert len({future.result(60)["pid"] for future in busy}) == 2
@@ -162,8 +162,10 @@ def test_a_host_that_dies_does_not_block_the_pool(site):
     scheduler.cancel([job_id])
     assert "by hand" in warnings[0]
     assert scheduler.submit(request(scheduler, 2, first_job=2, command=SLEEP)) == ["beta/2"]
+    wait_until(lambda: "has started" in scheduler.log_tail("beta/2"))
     (site.path / "bin/ssh").unlink()
     later = site.scheduler(scheduler.folder)
+    assert later.find_jobs() == [job_id, "beta/2"]
     later.cancel(later.find_jobs())
     wait_until(lambda: later.find_jobs() == [])
 
