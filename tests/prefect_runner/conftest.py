@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.prefect_runner.server import running_server
+from tests.prefect_runner.server import STEADY, running_server
 
 FLOWS = Path(__file__).with_name("flows")
 
@@ -19,7 +19,8 @@ os.environ["PREFECT_HOME"] = _HOME.name
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     """It demands a password."""
-    with running_server(tmp_path_factory.mktemp("server"), "admin:canary-password") as running:
+    settings = STEADY | {"PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL": "0.5"}
+    with running_server(tmp_path_factory.mktemp("server"), "admin:canary-password", **settings) as running:
         yield running
 
 

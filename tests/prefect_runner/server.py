@@ -1,15 +1,19 @@
 """A real Prefect server on loopback, for tests and benchmarks."""
 
 import os
-import socket
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
 
 import httpx
 
-from tests.support import wait_until
+from tests.support import reserve_port, wait_until
+
+STEADY = {"PYTHONPATH": str(Path(__file__).with_name("steady"))}
+"""For the servers of tests. Benchmarks measure a server as it comes."""
 
 
 def wait_for(condition, seconds=120):
@@ -41,7 +45,8 @@ class Server:
     def __init__(self, url, env, password):
         self.url, self.env = url, env
         auth = tuple(password.split(":")) if password else None
-        self.http = PatientClient(base_url=url, auth=auth, timeout=60, trust_env=False)
+        limits = httpx.Limits(max_keepalive_connections=0)  # the server may close an idle one as it is reused
+        self.http = PatientClient(base_url=url, auth=auth, timeout=60, limits=limits, trust_env=False)
 
     def is_up(self):
         try:
@@ -66,13 +71,17 @@ class Server:
 
     def history(self, task_run):
         states = self.http.get("/task_run_states/", params={"task_run_id": task_run["id"]}).json()
-        return [state["name"] for state in sorted(states, key=lambda state: state["timestamp"])]
+        states.sort(key=lambda state: datetime.fromisoformat(state["timestamp"]))
+        return [state["name"] for state in states]
 
 
 @contextmanager
 def running_server(home, password=None, **settings):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    with reserve_port() as holder:
+        yield from _serve(home, holder.getsockname()[1], password, settings)
+
+
+def _serve(home, port, password, settings):
     url = f"http://127.0.0.1:{port}/api"
     env = quiet_environment(home) | {"PREFECT_API_URL": url}
     if password:
@@ -97,5 +106,5 @@ def running_server(home, password=None, **settings):
         yield server
     finally:
         server.http.close()
-        process.terminate()
-        process.wait(60)
+        process.kill()
+        process.wait()

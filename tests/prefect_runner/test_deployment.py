@@ -8,6 +8,8 @@ import pytest
 
 from tests.prefect_runner.server import wait_for
 
+pytestmark = pytest.mark.timeout(600)
+
 
 @pytest.fixture
 def start_run(server, tmp_path):
@@ -60,4 +62,4 @@ def test_a_process_worker_runs_a_deployment_and_cancelling_it_cancels_the_jobs(s
 
     wait_for(lambda: state(short) == "Completed" and task_states(short) == ["Completed"] * 4)
     wait_for(lambda: "nightly has 2 in job None" in messages(short))
-    assert server.read_all("artifacts", artifacts={"flow_run_id": {"any_": [short]}})
+    wait_for(lambda: server.read_all("artifacts", artifacts={"flow_run_id": {"any_": [short]}}))

@@ -14,6 +14,8 @@ import pytest
 
 from tests.prefect_runner.server import wait_for
 
+pytestmark = pytest.mark.timeout(600)
+
 ENV = {"PREFECT_LOGGING_EXTRA_LOGGERS": "library"}
 TWO_WORKERS = {"max_jobs": 2, "cores": 1}
 
@@ -69,10 +71,6 @@ def other_events(server, flow_run):
 def on_threads(server, run_flow):
     run = run_flow("features.py", None, env=ENV)
     flow_runs = family(server, run["flow_run"])
-    # Prefect's own runner does not wait for the server.
-    wait_for(
-        lambda: any(r["name"].startswith("forgotten") and r["end_time"] for r in server.task_runs(*flow_runs))
-    )
     events = wait_for(lambda: other_events(server, run["flow_run"]))
     return run | {"task_runs": task_runs(server, flow_runs), "events": events}
 
@@ -129,7 +127,7 @@ def namespace(tmp_path):
     """An interpreter that runs in a network namespace, and the one address outside that it can reach."""
     if os.geteuid():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("network namespaces need root")
-    name, net = f"hpcf{os.getpid()}", f"198.18.{os.getpid() % 250}"
+    name, net = f"hpcf{os.getpid()}", f"198.18.{1 + os.getpid() % 250}"
     subprocess.run(["ip", "netns", "add", name], check=True)
     try:
         for command in (

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.prefect_runner.server import quiet_environment
+from tests.prefect_runner.server import STEADY, quiet_environment
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "prefect_bootstrap.py"
 
@@ -18,7 +18,7 @@ def run_example(env):
 
 
 def test_on_local_workers_with_the_temporary_server(tmp_path):
-    log = run_example(quiet_environment(tmp_path))
+    log = run_example(quiet_environment(tmp_path) | STEADY)
     assert "Starting temporary server" in log and "ERROR" not in log
     assert not list(tmp_path.iterdir())
 

@@ -78,8 +78,9 @@ def crashes():
     doomed = killer.submit()
     after = echo.submit(doomed)
     wait([doomed, after])
-    futures = counted.map(range(6))
-    wait(futures[:3])
+    futures = counted.map(range(3))
+    futures.wait()  # or item 3, which waits for these, could overtake them
+    futures.extend(counted.map(range(3, 6)))
     while futures[3].state.name != "Running":  # what has not left a worker is lost with it
         time.sleep(0.05)
     Path("reported").touch()
@@ -131,14 +132,16 @@ def no_workers():
 
 
 @task
-def nap(seconds):
-    Path("pid").write_text(str(os.getpid()))
-    time.sleep(seconds)
+def nap(_):
+    Path("new").write_text(str(os.getpid()))
+    Path("new").rename("pid")
+    while not Path("wake").exists():
+        time.sleep(0.05)
 
 
 @flow(task_runner=runner(), timeout_seconds=200)
 def overdue():
-    futures = nap.map([600] * 3)
+    futures = nap.map(range(3))
     echo.submit(futures)
     while futures[0].state.name != "Running" or not Path("pid").exists():
         time.sleep(0.05)
@@ -156,12 +159,13 @@ def unshared_storage():
 @flow(task_runner=runner())
 def suspended():
     print(json.dumps({"flow_run": runtime.flow_run.id}), flush=True)
-    first = nap.submit(2)
+    first = nap.submit(0)
     echo.submit(first)
     while first.state.name == "Pending":
         time.sleep(0.05)
     # As Prefect's observer does when a deployment's run is suspended.
     FlowRunContext.get().flow_run_suspension_request.mark_requested(Suspended())
+    Path("wake").touch()
     first.wait()
 
 

@@ -4,15 +4,16 @@ import asyncio
 import json
 import logging
 import os
-import socket
 import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from uuid import uuid4
 
+import httpx
 import sibling
 from prefect import allow_failure, flow, get_client, get_run_logger, runtime, tags, task, unmapped
 from prefect.artifacts import create_markdown_artifact
@@ -25,8 +26,10 @@ from prefect.settings import get_current_settings
 from prefect.states import Failed
 from prefect.task_runners import ThreadPoolTaskRunner
 from prefect.transactions import get_transaction, transaction
+from prefect.utilities import engine as prefect_engine
 from prefect.utilities.annotations import opaque, quote
 from prefect.variables import Variable
+from recorded import wait_until_recorded
 
 from prefect_hpcfarm import HPCTaskRunner, needs
 
@@ -262,8 +265,9 @@ def changing_code():
 def surroundings(url):
     """Differs from runner to runner."""
     settings = get_current_settings()
-    with socket.socket() as probe:
-        reaches_server = probe.connect_ex(("127.0.0.1", int(url.split(":")[2].split("/")[0]))) == 0
+    reaches_server = False
+    with suppress(httpx.ConnectError):
+        reaches_server = httpx.get(f"{url}/health", timeout=None, trust_env=False).is_success
     child = "import os; print(os.environ)"
     text = repr(settings.model_dump(context={"include_secrets": True}))
     text += subprocess.check_output([sys.executable, "-c", child], text=True)
@@ -280,9 +284,23 @@ def features(point, lock):
     results = {part.__name__: part() for part in parts}
     with needs(cores=1):
         seen = surroundings.submit(get_current_settings().api.url).result()
-    add.with_options(name="forgotten").submit(1)
+    forgotten = add.with_options(name="forgotten").submit(1)
+    if SETTINGS is None:  # Prefect's own runner drops a task that has not begun, and waits for no server
+        wait_until_recorded(forgotten.task_run_id, "Completed")
     return {"flow_run": runtime.flow_run.id, "results": results, "surroundings": seen, "pid": os.getpid()}
 
 
+def keep_results():
+    """Prefect knows a result by its address, so a new list in the place of a freed one would inherit its edge."""
+    link, kept = prefect_engine.link_state_to_result, []
+
+    def keep_and_link(state, result, run_type):
+        kept.append(result)
+        link(state, result, run_type)
+
+    prefect_engine.link_state_to_result = keep_and_link
+
+
 if __name__ == "__main__":
+    keep_results()
     print(json.dumps(features(Point(1, 2), threading.Lock())))

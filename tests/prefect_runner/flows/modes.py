@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import subprocess
 import sys
-import time
 from dataclasses import dataclass
 
 import httpx
@@ -18,6 +17,7 @@ from prefect.futures import as_completed, wait
 from prefect.logging.handlers import APILogHandler
 from prefect.transactions import transaction
 from prefect.utilities.annotations import quote
+from recorded import wait_until_recorded
 
 from farmcore import current_call
 from prefect_hpcfarm import HPCTaskRunner, chunked, internals, needs, reporter
@@ -63,13 +63,16 @@ def kind(x):
 
 @task
 def slow():
-    time.sleep(reporter.SHORT_S + 1.5)
+    wait_until_recorded(runtime.task_run.id, "Running")
 
 
 @flow(task_runner=HPCTaskRunner(report="final"))
 def brief():
+    reporter.SHORT_S = 600  # short on any machine
+    results = add.map(range(5)).result()
+    reporter.SHORT_S = 0.1
     slow.submit()
-    return {"flow_run": runtime.flow_run.id, "results": add.map(range(5)).result()}
+    return {"flow_run": runtime.flow_run.id, "results": results}
 
 
 def chunks():
@@ -117,7 +120,7 @@ def chunks():
 
 def log_in_child():
     get_run_logger().info("from a forked child")
-    APILogHandler().flush()
+    asyncio.run(APILogHandler.aflush())
 
 
 @task
@@ -126,7 +129,7 @@ def relay_users():
     child.start()
     child.join()
     script = "from prefect import get_client; print(get_client(sync_client=True).hello().status_code)"
-    stranger = httpx.get(os.environ["PREFECT_API_URL"] + "/hello", trust_env=False).status_code
+    stranger = httpx.get(os.environ["PREFECT_API_URL"] + "/hello", timeout=None, trust_env=False).status_code
     return [int(subprocess.check_output([sys.executable, "-c", script])), stranger]
 
 
