@@ -2,7 +2,9 @@
 
 import contextlib
 import re
+import signal
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -50,9 +52,12 @@ class Stage:
         """Start the DAG, and wait until its task follows a job that is stuck at item 3."""
         run = self.trigger()
         wait_for(lambda: 3 in ledger(self.folder), "item 3")
-        wait_for(lambda: "joined" in run.log(), "the task or its trigger to follow the run", pause=0.5)
+        run.logs("joined")
         assert jobs_left(self.runs)
         return run
+
+    def task_process(self):
+        return psutil.Process(int((self.folder / "pid").read_text()))
 
     def release(self):
         (self.folder / "open").touch()
@@ -75,9 +80,18 @@ class Stage:
 
 @scenario(ON_CLUSTER, "blocking_timeout", "deferred_timeout")
 def a_timeout_cancels_the_jobs(stage):
-    run = stage.trigger()
+    """The timeout is an hour, so that the job comes first on any machine. It is then brought forward."""
+    began, run = time.time(), stage.trigger()
+    wait_for(lambda: 3 in ledger(stage.folder), "item 3")
+    (deadline,) = stage.runs.glob("detached/*/*/*/deadline.json")
+    assert began + 3600 < float(deadline.read_text()) < time.time() + 3700
+    if stage.dag_id == "blocking_timeout":
+        run.logs("joined")
+        stage.task_process().send_signal(signal.SIGALRM)
+    else:
+        (stage.folder / "hurry").touch()
     stage.ends_cancelled()
-    assert "Timeout" in run.log()
+    run.logs(r"cancelled on request[\s\S]*Timeout")
 
 
 @scenario(ON_CLUSTER, "over_ssh")
@@ -88,7 +102,7 @@ def dag_code_runs_on_nodes_without_airflow(stage):
     link = run.call("GET", "/taskInstances/points/links")["extra_links"]["hpcfarm run"]
     assert re.fullmatch(rf"sftp://\w+@127.0.0.1:\d+{folder}", link)
     assert run.xcom("total", "_link_RunLink").startswith("sftp://")
-    assert re.search(r"2,000 calls[\s\S]*core-", run.log("points"))
+    run.logs(r"2,000 calls[\s\S]*core-", "points")
 
 
 @scenario(ON_CLUSTER, "blocking")
@@ -113,7 +127,8 @@ def a_retry_runs_only_missing_and_failed_items(stage):
     begun = ledger(stage.folder)
     assert run.xcom("steps") == RESULTS
     assert begun == [0, 1, 1, 1, 2, 3, 4, 5]
-    assert "RuntimeError: item one is broken" in run.log()
+    run.logs("RuntimeError: item one is broken")
+    run.logs(r"Resuming the run[\s\S]*Resuming the run")
     assert run.log().count("Resuming the run") == 2
 
 
@@ -121,11 +136,11 @@ def a_retry_runs_only_missing_and_failed_items(stage):
 def a_retry_attaches_after_sigkill(stage):
     run = stage.hold()
     (master,) = masters(stage.runs)
-    task = psutil.Process(int((stage.folder / "pid").read_text()))
+    task = stage.task_process()
     (keys,) = wait_for(lambda: _key_folders(task), "the task's key")
     task.kill()
     wait_for(lambda: not keys.exists(), "the key to be removed")
-    wait_for(lambda: "Attached to the run" in run.log(), "the retry", pause=0.5)
+    run.logs("Attached to the run")
     assert masters(stage.runs) == [master]
     stage.release()
     stage.ends_with([0, 1, 2, 3, 4, 5])
@@ -150,9 +165,9 @@ def marking_a_deferred_task_failed_cancels_the_jobs(stage):
 @scenario(ON_CLUSTER, "blocking_relayed", "deferred_relayed")
 def a_dropped_link_or_a_restart_cancels_nothing(stage):
     run, link = stage.hold(), stage.links[stage.dag_id]
-    wait_for(lambda: "3/6 calls" in run.log(), "a line of progress", pause=0.5)
+    run.logs("3/6 calls")
     link.cut()
-    wait_for(lambda: "unreachable" in run.log(), "the link to be missed", pause=0.5)
+    run.logs("unreachable")
     link.is_up = True
     if stage.dag_id == "deferred_relayed":
         with _needs_the_triggerer:
@@ -168,8 +183,8 @@ def a_dropped_link_or_a_restart_cancels_nothing(stage):
 def a_failed_item_fails_the_task(stage):
     run = stage.trigger("broken", "open")
     assert run.wait() == "failed"
-    assert "RuntimeError: item one is broken" in run.log()
-    assert 'raise RuntimeError("item one is broken")' in run.log()
+    run.logs("RuntimeError: item one is broken")
+    run.logs(r'raise RuntimeError\("item one is broken"\)')
 
 
 @scenario(ON_CLUSTER, "on_cluster")
@@ -185,7 +200,7 @@ def secrets_reach_no_job(stage):
 def the_example_for_airflow_off_the_cluster(stage):
     run = stage.trigger()
     run.succeeds()
-    assert "resonance at frequency 0.96" in run.log("check")
+    run.logs(r"resonance at frequency 0\.96", "check")
 
 
 @scenario(LOCAL, "sources")
@@ -197,15 +212,15 @@ def items_come_from_anywhere_and_are_never_rendered(stage):
 def results_that_xcom_would_change_return_as_a_manifest(stage):
     run = stage.trigger()
     run.succeeds()
-    assert "keys that are not text" in run.log("keys")
-    assert "ZeroDivisionError" in run.log("invert")
+    run.logs("keys that are not text", "keys")
+    run.logs("ZeroDivisionError", "invert")
 
 
 @scenario(LOCAL, "refused")
 def code_that_needs_airflow_is_refused_before_any_job(stage):
     run = stage.trigger()
     assert run.wait() == "failed"
-    assert "'Variable', which look_up uses, holds Airflow's Variable" in run.log()
+    run.logs("'Variable', which look_up uses, holds Airflow's Variable")
     assert run.task("variable")["try_number"] == 1
     assert not stage.runs.exists()
 
@@ -223,6 +238,6 @@ def a_map_fits_in_a_loop_and_before_an_expand(stage):
     assert run.wait() == "failed"
     tasks = run.call("GET", "/taskInstances")["task_instances"]
     assert {task["task_id"] for task in tasks if task["state"] != "success"} == {"manifest", "over_manifest"}
-    assert "over_manifest cannot expand over them" in run.log("manifest")
+    run.logs("over_manifest cannot expand over them", "manifest")
     assert "stay in" not in run.log("rounds.map")
     assert len(list(stage.runs.glob("detached/*rounds.map*"))) == 2

@@ -3,9 +3,9 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import signal
-import socket
 import subprocess
 import sys
 import urllib.error
@@ -13,6 +13,7 @@ import urllib.request
 from pathlib import Path
 
 from tests.detached.cluster import wait_for
+from tests.support import reserve_port
 
 COMMANDS = {
     "api-server": ["api-server"],
@@ -20,17 +21,13 @@ COMMANDS = {
     "triggerer": ["triggerer", "--skip-serve-logs"],
 }
 ENDED = ("success", "failed")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+_PATIENCE_S = 400  # a task may wait its turn behind those of all other runs
 
 
 class Airflow:
-    def __init__(self, home, dags, variables, parallelism):
+    def __init__(self, home, port, dags, variables, parallelism):
         self.home, self.processes, self.token = Path(home), {}, ""
-        self.url = f"http://127.0.0.1:{(port := free_port())}"
+        self.url = f"http://127.0.0.1:{port}"
         options = {
             "CORE__DAGS_FOLDER": dags,
             "CORE__LOAD_EXAMPLES": False,
@@ -44,6 +41,13 @@ class Airflow:
             "API__BASE_URL": self.url,
             "API_AUTH__JWT_SECRET": secrets.token_hex(32),
             "SCHEDULER__SCHEDULER_IDLE_SLEEP_TIME": 0.5,
+            "SCHEDULER__TRIGGER_TIMEOUT_CHECK_INTERVAL": 2,
+            "TRIGGERER__TRIGGERER_HEALTH_CHECK_THRESHOLD": 5,  # until the next takes over from one that hung
+            # A busy machine outlasts the defaults, some of them 5 s.
+            "DATABASE__SQL_ALCHEMY_CONN": f"sqlite:///{home}/airflow.db?timeout=120",
+            "WORKERS__EXECUTION_API_TIMEOUT": 120,
+            "CORE__DAGBAG_IMPORT_TIMEOUT": 120,
+            "TRIGGERER__RUNNER_HEALTH_CHECK_THRESHOLD": 120,
         }
         self.variables = {name: value for name, value in os.environ.items() if not name.startswith("AIRFLOW")}
         self.variables |= {f"AIRFLOW__{name}": str(value) for name, value in options.items()}
@@ -106,7 +110,9 @@ class DagRun:
         return self.airflow.call(method, f"/api/v2/dags/{self.dag_id}/dagRuns/{self.run_id}{path}", body)
 
     def wait(self):
-        wait_for(lambda: self.call("GET")["state"] in ENDED, f"the end of {self.run_id}", pause=1)
+        wait_for(
+            lambda: self.call("GET")["state"] in ENDED, f"the end of {self.run_id}", _PATIENCE_S, pause=1
+        )
         return self.call("GET")["state"]
 
     def succeeds(self):
@@ -139,12 +145,19 @@ class DagRun:
                 lines += [f"{e['exc_type']}: {e['exc_value']}" for e in entry.get("error_detail") or ()]
         return "\n".join(lines)
 
+    def logs(self, pattern, task_id="*"):
+        """Wait for a match in the log, which may be written after the task's state is."""
+        what = f"{pattern!r} in the log of {self.run_id}"
+        wait_for(lambda: re.search(pattern, self.log(task_id)), what, _PATIENCE_S, pause=0.5)
+
 
 @contextlib.contextmanager
 def running_airflow(home, dags, variables, parallelism, daemons=("scheduler", "triggerer")):
-    airflow = Airflow(home, dags, variables, parallelism)
-    airflow.command("db", "migrate")
-    try:
+    with contextlib.ExitStack() as stack:
+        port = stack.enter_context(reserve_port()).getsockname()[1]
+        airflow = Airflow(home, port, dags, variables, parallelism)
+        stack.callback(lambda: airflow.stop(*airflow.processes))
+        airflow.command("db", "migrate")
         airflow.start("api-server")
         airflow.command("dags", "reserialize")
         for name in daemons:
@@ -153,5 +166,3 @@ def running_airflow(home, dags, variables, parallelism, daemons=("scheduler", "t
         airflow.token = airflow.call("GET", "/auth/token")["access_token"]
         assert not (errors := airflow.call("GET", "/api/v2/importErrors")["import_errors"]), errors
         yield airflow
-    finally:
-        airflow.stop(*airflow.processes)

@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -57,6 +59,7 @@ def cancel_runs(root):
 
 @pytest.fixture(scope="module")
 def outcomes(request, tmp_path_factory):
+    """All have ended before the first test: pytest changes the environment, which their threads pass to squeue."""
     root, links = tmp_path_factory.mktemp("airflow"), {}
     for source in (HERE / "dags", HERE.parents[1] / "examples" / "airflow" / "dags"):
         shutil.copytree(source, root / "dags", dirs_exist_ok=True)
@@ -66,12 +69,13 @@ def outcomes(request, tmp_path_factory):
     chosen = [item.callspec.id for item in request.session.items if item.module is request.module]
     with contextlib.ExitStack() as stack:
         variables = connections(root, links, stack)
+        stack.enter_context(mock.patch.dict(os.environ, _testbed_variables("slurm") or {}))
         scenarios = (ON_CLUSTER if variables else {}) | LOCAL
         variables |= {"SCENARIO_ROOT": str(root), "DATABASE_PASSWORD": "hunter2-secret"}
         stack.callback(cancel_runs, root)
         airflow = stack.enter_context(running_airflow(root, root / "dags", variables, AT_ONCE + 1))
         pool = stack.enter_context(ThreadPoolExecutor(AT_ONCE))
-        yield {
+        return {
             name: pool.submit(play, function, Stage(airflow, links, dag_id, root / name))
             for name, (function, dag_id) in scenarios.items()
             if name in chosen

@@ -24,15 +24,6 @@ def wait_for(condition, what, seconds=200, pause=0.1):
     return value
 
 
-@contextlib.contextmanager
-def reserved_port():
-    """A port that the kernel gives to nobody else, while a server that asks for it by number can listen on it."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield holder.getsockname()[1]
-
-
 def python_without_airflow(folder):
     """An interpreter with every installed package but Airflow and the adapters."""
     venv.create(folder, symlinks=True)
