@@ -16,8 +16,8 @@ FILE_NAME = "hpcfarm.toml"
 PATH_VARIABLE = "HPCFARM_CONFIG_PATH"
 VERSION = 1
 
-Table = dict[str, Any]
-Check = Callable[[Mapping[str, Any]], Table]
+type Table = dict[str, Any]
+type Check = Callable[[Mapping[str, Any]], Table]
 
 
 def user_folder() -> Path:

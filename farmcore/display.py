@@ -109,7 +109,7 @@ def status_html(status: Status) -> str:
     return _render("status.html", status=status, workers=live_workers(status.workers))
 
 
-def results_html(results: "Results") -> str:
+def results_html(results: Results) -> str:
     short = reprlib.Repr()
     short.maxstring = short.maxother = 120
     count, edge = len(results), _NOTEBOOK_ROWS // 4

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-EventKind = Literal[
+type EventKind = Literal[
     "scheduler",  # the master is up; data: name, folder
     "job_submitted",  # data: id, cores, memory_bytes, gpus, walltime_s
     "job_state",  # data: id, state (pending, running, suspended), reason

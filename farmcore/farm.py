@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
 from functools import partial
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from farmcore.events import Event, Status
 from farmcore.front.desk import Desk
@@ -14,8 +14,6 @@ from farmcore.options import Options
 from farmcore.resources import Resources, Shape
 from farmcore.schedulers import resolve_name
 from farmcore.settings import Settings
-
-T = TypeVar("T")
 
 
 class Farm(Options, Executor):
@@ -73,7 +71,7 @@ class Farm(Options, Executor):
         if ready.scheduler != "serial":
             desk.check_job(job, job.cut_to([call] if is_special else [call, job]))
 
-    def on_hosts(
+    def on_hosts[T](
         self,
         fn: Callable[..., T],
         /,

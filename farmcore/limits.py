@@ -9,7 +9,7 @@ from farmcore.errors import FarmWarning
 from farmcore.resources import check_count
 from farmcore.units import parse_seconds
 
-Table = dict[str, Any]
+type Table = dict[str, Any]
 
 _PARSERS: Table = {
     "max_jobs": check_count,

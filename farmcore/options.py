@@ -7,7 +7,7 @@ import os
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, Literal, NoReturn, ParamSpec, TypeVar, Unpack
+from typing import Any, Literal, NoReturn, Unpack
 
 from farmcore.errors import FarmWarning, TransferError
 from farmcore.front.batch import Ledger, RunStream
@@ -29,8 +29,6 @@ from farmcore.wire.reach import GeneratorRefused, refuse_generator
 from farmcore.wire.shipping import Frozen, freeze
 from farmcore.worker.shell import Command, ShellResult, run_shell
 
-P = ParamSpec("P")
-T = TypeVar("T")
 _LARGE_COMMON = 500 << 20
 _LARGE_FUNCTION = 20 << 20
 
@@ -75,7 +73,7 @@ class Options:
         self._key: Hashable = None
         self._indices = itertools.count()
 
-    def options(self, **options: Unpack[CallOptionsDict]) -> "Options":
+    def options(self, **options: Unpack[CallOptionsDict]) -> Options:
         """The same farm, with these call options on top of the present ones."""
         checked = check_call_options(**options)
         desk, child = self._desk, Options(self._desk)
@@ -157,7 +155,7 @@ class Options:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a farm cannot be sent to its own workers, so a call cannot use it")
 
-    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> CallFuture[T]:
+    def submit[**P, T](self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> CallFuture[T]:
         """Run `fn(*args, **kwargs)` on a worker."""
         desk = self._desk
         function, code = self._freeze(fn)
@@ -201,7 +199,7 @@ class Options:
             run_shell, command, executable=executable, env=env and dict(env), cwd=cwd, echo=echo
         )
 
-    def map(
+    def map[T](
         self,
         fn: Callable[..., T],
         *iterables: Iterable[Any],

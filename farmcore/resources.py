@@ -27,7 +27,7 @@ class Shape(NamedTuple):
         """Calls that differ in this never share a job."""
         return self.queue, self.account, self.directives, self.profile
 
-    def cut_to(self, needs: Sequence["Shape"]) -> "Shape":
+    def cut_to(self, needs: Sequence[Shape]) -> Shape:
         """This job, with no more of each size than the most that one of these calls needs."""
         sizes = ("cores", "memory_bytes", "gpus", "walltime_s")
         return self._replace(**{name: max(getattr(each, name) for each in needs) for name in sizes})

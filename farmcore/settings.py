@@ -19,7 +19,7 @@ from farmcore.keywords import RUN_OPTIONS, CallOptionsDict
 from farmcore.resources import Resources, Shape, check_count, check_lines
 from farmcore.units import parse_seconds
 
-Table = dict[str, Any]
+type Table = dict[str, Any]
 
 
 def _setting(default: Any, parse: Callable[[Any, str], Any], help: str, unset: str = "") -> Any:
@@ -131,12 +131,12 @@ class Settings:
         return f"Settings({', '.join(f'{name}={value}' for name, value in shown.items())})"
 
     @classmethod
-    def load(cls, **arguments: Any) -> "Settings":
+    def load(cls, **arguments: Any) -> Settings:
         """Settings from `arguments` (None is unset), then `HPCFARM_*` variables, then `hpcfarm.toml`."""
         return cls._load(check_settings(arguments), {})
 
     @classmethod
-    def _load(cls, arguments: Table, carried: Mapping[str, Table]) -> "Settings":
+    def _load(cls, arguments: Table, carried: Mapping[str, Table]) -> Settings:
         from farmcore.config import read_config
         from farmcore.limits import apply_limits, check_limits
 
@@ -163,19 +163,19 @@ class Settings:
         return {"settings": _for_remote(self.given()), "profiles": profiles}
 
     @classmethod
-    def from_remote(cls, data: Mapping[str, Any]) -> "Settings":
+    def from_remote(cls, data: Mapping[str, Any]) -> Settings:
         """What was chosen off the cluster, laid over this host's files and held to its limits."""
         # A file that both sides share gives this side the same `via`, which must not be followed again.
         return cls._load(check_settings(data["settings"]) | {"via": None}, data["profiles"])
 
     @classmethod
-    def restore(cls, data: Mapping[str, Any]) -> "Settings":
+    def restore(cls, data: Mapping[str, Any]) -> Settings:
         """The settings that gave this `to_remote`, with their profiles. No variable or file is read."""
         settings = cls(**data["settings"])
         vars(settings).update(_profiles=data["profiles"])
         return settings
 
-    def for_profile(self, name: str) -> "Settings":
+    def for_profile(self, name: str) -> Settings:
         """The settings of jobs for calls whose `Resources` name this profile; "" gives these settings.
 
         The profile decides what a job is made of. What concerns the whole farm stays as it is.

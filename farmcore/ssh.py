@@ -220,7 +220,7 @@ class RemoteModule:
         for file in (self.stdin, self.stdout, self._errors):
             file.close()
 
-    def __enter__(self) -> "RemoteModule":
+    def __enter__(self) -> RemoteModule:
         return self
 
     def __exit__(self, *_: object) -> None:

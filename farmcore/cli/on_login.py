@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from pkgutil import resolve_name
-from typing import TypeVar, get_type_hints
+from typing import get_type_hints
 
 import msgspec
 
@@ -11,10 +11,8 @@ from farmcore.errors import FarmError
 from farmcore.settings import Settings
 from farmcore.ssh import run_module
 
-T = TypeVar("T")
 
-
-def ask(question: Callable[[Settings], T], settings: Settings) -> T:
+def ask[T](question: Callable[[Settings], T], settings: Settings) -> T:
     """`question(settings)`, where the master would run. It must return what msgspec can carry."""
     if not settings.via:
         return question(settings)

@@ -81,7 +81,7 @@ def _start_job(attempt: Attempt, wanted: Shape, settings: Settings) -> _Launch:
     return _Launch(job_id=ids[0])
 
 
-def _scheduler(attempt: Attempt) -> "Scheduler":
+def _scheduler(attempt: Attempt) -> Scheduler:
     from farmcore.schedulers import create_scheduler
 
     return create_scheduler(attempt.read_plan().settings, RunFolder(attempt.path))

@@ -1,13 +1,11 @@
 """What a caller asks of the service. A request or reply travels as a line of JSON and then raw bytes."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from farmcore.detached.store import RunStatus
 from farmcore.resources import Shape
-
-_T = TypeVar("_T")
 
 
 class _Request(msgspec.Struct, tag=True, kw_only=True):
@@ -54,7 +52,7 @@ class Cancel(_Request, kw_only=True):
     remove: bool = False
 
 
-Request = Start | Ask | Fetch | Locate | Keep | Cancel
+type Request = Start | Ask | Fetch | Locate | Keep | Cancel
 
 
 class Envelope(msgspec.Struct):
@@ -77,7 +75,7 @@ def pack(head: Envelope | Reply, payload: bytes) -> bytes:
     return b"\n".join([msgspec.json.encode(head), payload])
 
 
-def unpack(data: bytes, kind: type[_T]) -> tuple[_T, bytes]:
+def unpack[T](data: bytes, kind: type[T]) -> tuple[T, bytes]:
     head, _, payload = data.partition(b"\n")
     return msgspec.json.decode(head, type=kind), payload
 

@@ -51,7 +51,7 @@ class DetachedRun:
         self,
         fn: Callable[..., Any],
         /,
-        *iterables: "Iterable[Any] | DetachedRun",
+        *iterables: Iterable[Any] | DetachedRun,
         reduce: Callable[[Any], Any] | None = None,
         lease: float | str | timedelta = "24h",
         time_limit: float | str | timedelta | None = None,
@@ -143,7 +143,7 @@ class DetachedRun:
         error.results = outcome
         raise error
 
-    def results(self) -> "farmcore.Results":
+    def results(self) -> farmcore.Results:
         """The calls' own results as they stand, in any state, with `NOT_RUN` for those that are missing."""
         status, payload = self._insist(requests.Fetch(name=self.name, id=self.id, unreduced=True))
         if not payload:

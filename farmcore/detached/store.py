@@ -19,7 +19,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Literal, NamedTuple, TypeVar
+from typing import IO, Literal, NamedTuple
 
 import msgspec
 
@@ -31,9 +31,8 @@ from farmcore.settings import Settings
 VERSION = 1
 _DAY_S = 86400
 _KEEP_FETCHED_S = 30 * _DAY_S
-_T = TypeVar("_T")
 
-State = Literal["absent", "starting", "running", "done", "failed", "cancelled", "lost", "unreachable"]
+type State = Literal["absent", "starting", "running", "done", "failed", "cancelled", "lost", "unreachable"]
 
 
 class Report(msgspec.Struct, kw_only=True):
@@ -104,7 +103,7 @@ def write(path: Path, content: bytes) -> None:
     replace_file(path, content, sync=True)
 
 
-def read(path: Path, kind: type[_T]) -> _T | None:
+def read[T](path: Path, kind: type[T]) -> T | None:
     try:
         return msgspec.json.decode(path.read_bytes(), type=kind)
     except FileNotFoundError:
@@ -158,7 +157,7 @@ class Folder:
     path: Path
 
     @classmethod
-    def named(cls, name: str, run_dir: str | None) -> "Folder":
+    def named(cls, name: str, run_dir: str | None) -> Folder:
         return cls(runs_root(run_dir) / "detached" / name)
 
     def create(self) -> None:

@@ -37,7 +37,7 @@ class Ledger:
         self.states: dict[int, tuple[int, Any]] = {}
         """The round that a call of `until` has reached, and its input for it."""
 
-    def resume(self, checkpoint: "Checkpoint") -> None:
+    def resume(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         missing = bytearray(b"\1") * self.inputs.count
         for indices, values, rounds in checkpoint.load():
@@ -73,7 +73,7 @@ class RunStream(Stream):
 
     def __init__(
         self,
-        desk: "Desk",
+        desk: Desk,
         plan: Plan,
         spec: Spec,
         blobs: list[Frozen],

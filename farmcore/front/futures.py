@@ -4,7 +4,7 @@ import pickle
 import time
 from collections.abc import Hashable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from farmcore.errors import CallKilled
 from farmcore.front.bulletin import logger
@@ -18,15 +18,14 @@ from farmcore.wire.shipping import ChunkPacker, Frozen
 if TYPE_CHECKING:
     from farmcore.front.desk import Desk
 
-T = TypeVar("T")
 _IDLE_S = 5
 _WARM_S = 0.5
 
 
-class CallFuture(Future[T]):
+class CallFuture[T](Future[T]):
     """A future whose call can be stopped even while it runs."""
 
-    _stream: "SubmitStream"
+    _stream: SubmitStream
     _number: int
 
     def result(self, timeout: float | None = None) -> T:
@@ -62,7 +61,7 @@ def _is_flat(function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 class SubmitStream(Stream):
     """Whoever removes a call from `_waiting` moves its future on from pending, so that happens just once."""
 
-    def __init__(self, desk: "Desk", plan: Plan, spec: Spec, blobs: list[Frozen], key: Hashable) -> None:
+    def __init__(self, desk: Desk, plan: Plan, spec: Spec, blobs: list[Frozen], key: Hashable) -> None:
         super().__init__(desk, plan, spec, blobs)
         self.key = key
         self._waiting: dict[int, tuple[CallFuture[Any], object, int]] = {}

@@ -44,7 +44,7 @@ def check_signature(
 ) -> None:
     try:
         signature = inspect.signature(fn, follow_wrapped=False)
-    except (TypeError, ValueError):  # many built-in functions have none
+    except TypeError, ValueError:  # many built-in functions have none
         return
     for names in keywords:
         try:

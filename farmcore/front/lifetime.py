@@ -16,7 +16,7 @@ GRACE_S = 2.0
 """After an interruption, how long running calls may take to finish."""
 _SIGNALS = signal.SIGTERM, signal.SIGHUP
 
-_desks: "weakref.WeakSet[Desk]" = weakref.WeakSet()
+_desks: weakref.WeakSet[Desk] = weakref.WeakSet()
 _was_signalled = False
 os.register_at_fork(after_in_child=_desks.clear)
 
@@ -25,7 +25,7 @@ class Terminated(SystemExit):
     """SIGTERM or SIGHUP, raised like Ctrl-C so that checkpoints are written and jobs are cancelled."""
 
 
-def _live() -> list["Desk"]:
+def _live() -> list[Desk]:
     return [desk for desk in list(_desks) if desk.is_running]
 
 
@@ -40,7 +40,7 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
     raise Terminated(128 + number)
 
 
-def guard(desk: "Desk") -> None:
+def guard(desk: Desk) -> None:
     """A signal that is ignored, as under nohup, or that somebody handles is left alone."""
     _desks.add(desk)
     if threading.current_thread() is threading.main_thread():
@@ -49,7 +49,7 @@ def guard(desk: "Desk") -> None:
                 signal.signal(number, _on_signal)
 
 
-def unguard(desk: "Desk") -> None:
+def unguard(desk: Desk) -> None:
     _desks.discard(desk)
     if not _desks and threading.current_thread() is threading.main_thread():
         for number in _SIGNALS:

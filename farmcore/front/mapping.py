@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class MapStream(Stream):
     """The input is read on the thread that reads the results, never on the front end's."""
 
-    def __init__(self, desk: "Desk", plan: Plan, spec: Spec, blobs: list[Frozen]) -> None:
+    def __init__(self, desk: Desk, plan: Plan, spec: Spec, blobs: list[Frozen]) -> None:
         super().__init__(desk, plan, spec, blobs)
         self._items: Any = []
         self._base = self._n_offered = self._buffersize = 0

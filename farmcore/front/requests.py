@@ -38,7 +38,7 @@ class Answerers:
             try:
                 threading.Thread(target=self._serve, name="hpcfarm-request", daemon=True).start()
                 self._n_threads += 1
-            except RuntimeError:  # from Python 3.12 on, no thread starts once the interpreter is exiting
+            except RuntimeError:  # no thread starts once the interpreter is exiting
                 if not self._n_threads and (work := self._work.get()):
                     work()
 

@@ -46,7 +46,7 @@ class ArrayStore:
             self._array[where] = self._convert(values)
             self._missing[where] = False
             return {}
-        except (TypeError, ValueError, OverflowError, FloatingPointError):
+        except TypeError, ValueError, OverflowError, FloatingPointError:
             if len(values) <= 1:
                 return (
                     {0: TypeError(f"The call's result {values[0]!r:.80} does not fit dtype {self._dtype}")}

@@ -19,14 +19,14 @@ from farmcore.wire.shipping import ChunkPacker, Frozen, copy
 if TYPE_CHECKING:
     from farmcore.front.desk import Desk
 
-Cut = tuple[Sequence[int], Sequence[int] | None, Sequence[Any]]
+type Cut = tuple[Sequence[int], Sequence[int] | None, Sequence[Any]]
 """Indices, rounds and items."""
 
 
 class Stream(ABC):
     """Except where said, its methods run on the front end's thread."""
 
-    def __init__(self, desk: "Desk", plan: Plan, spec: Spec, blobs: list[Frozen]) -> None:
+    def __init__(self, desk: Desk, plan: Plan, spec: Spec, blobs: list[Frozen]) -> None:
         self.desk, self.plan, self.spec, self.blobs = desk, plan, spec, blobs
         self.id = 0
         self.n_open = 0

@@ -61,7 +61,7 @@ class RecordCalls(Struct):
     cores: int
 
 
-Action = ToFront | ToWorker | Forget | SubmitJobs | CancelJob | InspectJob | PollJobs | RecordCalls
+type Action = ToFront | ToWorker | Forget | SubmitJobs | CancelJob | InspectJob | PollJobs | RecordCalls
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +89,7 @@ class Books:
     jobs: dict[int, Job] = field(default_factory=dict)
     pools: dict[Shape, Pool] = field(default_factory=dict)
     blobs: dict[str, Parts] = field(default_factory=dict)
-    ids: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
+    ids: itertools.count[int] = field(default_factory=lambda: itertools.count(1))
     n_done: int = 0
     n_failed: int = 0
     is_away: bool = False

@@ -16,7 +16,7 @@ from farmcore.schedulers import JobRequest, JobStatus, Postponed, Scheduler, Una
 from farmcore.wire.messages import Check, Checked
 from farmcore.wire.ticket import Ticket
 
-Errand = SubmitJobs | CancelJob | InspectJob | PollJobs | Check
+type Errand = SubmitJobs | CancelJob | InspectJob | PollJobs | Check
 _FINAL_TRIES = 3
 
 

@@ -57,23 +57,23 @@ class Span(Struct, eq=False):
 class Stream:
     id: int
     spec: Spec
-    pool: "Pool"
+    pool: Pool
     pace: Pace
     n_offered: int = 0
     backlog: int = 0
     spans: list[Span] = field(default_factory=list)
     """In order."""
     choosy: list[Span] = field(default_factory=list)
-    chunks: dict[int, "Chunk"] = field(default_factory=dict)
+    chunks: dict[int, Chunk] = field(default_factory=dict)
     doomed: set[int] = field(default_factory=set)
     """Calls to be killed, which were in a chunk when that was asked."""
-    workers: set["Worker"] = field(default_factory=set)
+    workers: set[Worker] = field(default_factory=set)
     """Those that have been told of it."""
     rank: tuple[float, int] | None = None
     """Its place in its pool's queue, while it has a backlog."""
     waiting_since: float = 0
     progress_at: float = 0
-    holders: dict["Worker", None] = field(default_factory=dict)
+    holders: dict[Worker, None] = field(default_factory=dict)
     """Workers that take nothing else until they have room for it."""
     has_run: bool = False
     n_load_crashes: int = 0
@@ -130,7 +130,7 @@ def _can_merge(first: Span, second: Span) -> bool:
 class Chunk(Struct, eq=False):
     id: int
     stream: Stream
-    lane: "Lane"
+    lane: Lane
     start: int
     count: int
     history: History
@@ -145,7 +145,7 @@ class Lane(Struct, eq=False):
     """Resources set aside on a worker for one slot: a running chunk, and perhaps the next."""
 
     id: int
-    worker: "Worker"
+    worker: Worker
     spec: Spec
     holds: Shape
     is_own: bool
@@ -157,7 +157,7 @@ class Lane(Struct, eq=False):
 @dataclass(slots=True, eq=False)
 class Worker:
     id: int
-    job: "Job"
+    job: Job
     host: str
     granted: Shape
     joined_at: float
@@ -215,7 +215,7 @@ class Worker:
 @dataclass(slots=True, eq=False)
 class Job:
     number: int
-    pool: "Pool"
+    pool: Pool
     id: str = ""
     """The scheduler's name for it, once submitted."""
     state: Literal["submitting", "pending", "running", "suspended", "by_hand"] = "submitting"

@@ -77,7 +77,7 @@ def _hand_over(place: Place, stdout: IO[bytes]) -> None:
             if os.stat(place.socket).st_uid != os.geteuid():
                 raise FileNotFoundError(place.socket)
             server.connect(place.socket)
-        except (FileNotFoundError, ConnectionRefusedError, PermissionError):
+        except FileNotFoundError, ConnectionRefusedError, PermissionError:
             stdout.write(to_line(Answer("gone", text=_last_words(Path(place.socket).parent))))
             return
         stdout.write(to_line(Answer("attached", place)))

@@ -1,12 +1,11 @@
 """The one line each way that opens an SSH connection, before the session's records."""
 
 import base64
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import msgspec
 
 GATE = "farmcore.remote.gate"
-T = TypeVar("T")
 
 
 class Place(msgspec.Struct, frozen=True):
@@ -36,5 +35,5 @@ def to_line(value: Request | Answer) -> bytes:
     return base64.b64encode(msgspec.msgpack.encode(value)) + b"\n"
 
 
-def from_line(line: bytes, kind: type[T]) -> T:
+def from_line[T](line: bytes, kind: type[T]) -> T:
     return msgspec.msgpack.decode(base64.b64decode(line), type=kind)

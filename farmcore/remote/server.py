@@ -94,7 +94,7 @@ class Server:
         """A new gate replaces the old one, whose end sshd may take hours to notice."""
         try:
             gate, _ = self._listener.accept()
-        except (BlockingIOError, ConnectionAbortedError):
+        except BlockingIOError, ConnectionAbortedError:
             return
         gate.settimeout(10)
         pipes: list[int] = []

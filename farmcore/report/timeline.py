@@ -21,7 +21,7 @@ _COLUMNS = 1000
 _NAMED_ROWS = 40
 _MAX_IMAGE_ROWS = 500
 
-Row = tuple[Job, Worker | None]
+type Row = tuple[Job, Worker | None]
 
 
 def draw(history: History, palette: Palette) -> str:

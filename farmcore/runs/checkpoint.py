@@ -25,7 +25,7 @@ from farmcore.runs.pickles import Codec
 if TYPE_CHECKING:
     from farmcore.results import Results
 
-Chunk = tuple[Sequence[int], list[Any], list[int] | None]
+type Chunk = tuple[Sequence[int], list[Any], list[int] | None]
 """Indices, values and rounds. Without rounds the values are results; with them, those rounds' inputs."""
 
 _IDENTITY, _DEFINITION, _CHUNK = b"I", b"D", b"C"
@@ -40,7 +40,7 @@ class _Identity(msgspec.Struct):
     def tag(self) -> bytes:
         return hashlib.sha256(msgspec.json.encode([self.n_calls, self.digests], order="sorted")).digest()[:16]
 
-    def changes_since(self, old: "_Identity") -> str:
+    def changes_since(self, old: _Identity) -> str:
         changes = []
         if old.n_calls != self.n_calls:
             changes.append(f"the number of calls ({old.n_calls:,} then, {self.n_calls:,} now)")
@@ -153,7 +153,7 @@ class Checkpoint:
         with self._writing():
             try:
                 payload = self._codec.dumps((indices, values, rounds), self._define)
-            except (OSError, CheckpointError):
+            except OSError, CheckpointError:
                 raise
             except Exception as error:
                 message = f"A result cannot be pickled for the checkpoint {self.path}: {error!r}"
@@ -206,7 +206,7 @@ def _warn_of_damage(scan: Scan) -> None:
         )
 
 
-def read_checkpoint(path: str | os.PathLike[str]) -> "Results":
+def read_checkpoint(path: str | os.PathLike[str]) -> Results:
     """The results in a checkpoint, with `NOT_RUN` for the other calls. A run may be writing to it.
 
     It holds pickles, so read only checkpoints that you trust.

@@ -32,7 +32,7 @@ class RunFolder:
     path: Path
 
     @classmethod
-    def create(cls, run_dir: str | None) -> "RunFolder":
+    def create(cls, run_dir: str | None) -> RunFolder:
         folder = cls(runs_root(run_dir) / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}")
         folder.path.mkdir(mode=0o700, parents=True)
         folder.logs.mkdir(mode=0o700)

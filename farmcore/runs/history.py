@@ -30,7 +30,7 @@ class Cell(Struct, array_like=True, gc=False):
         self.finished_s += core_s
         self._vote(label, core_s)
 
-    def merge(self, other: "Cell") -> None:
+    def merge(self, other: Cell) -> None:
         self.finished_s += other.finished_s
         self.seen_s += other.seen_s
         self._vote(other.label, other.lead_s)

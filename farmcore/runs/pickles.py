@@ -16,7 +16,7 @@ import cloudpickle
 
 from farmcore.runs.ingredients import find_named
 
-Name = tuple[str, str]
+type Name = tuple[str, str]
 
 
 def _named(module: str, qualname: str) -> Any:

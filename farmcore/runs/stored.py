@@ -26,7 +26,7 @@ HEARTBEAT_S = 15.0
 _SILENT_S = 8 * HEARTBEAT_S  # leaves room for NFS's caches and for clocks that differ
 _NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
 
-State = Literal["running", "ended", "killed", "silent"]
+type State = Literal["running", "ended", "killed", "silent"]
 """Of the master. A silent one is on another host, and has not written for a while."""
 
 
@@ -38,7 +38,7 @@ class Master(msgspec.Struct):
     born: float
 
     @classmethod
-    def this_process(cls) -> "Master":
+    def this_process(cls) -> Master:
         space = Path("/proc/self/ns/pid")
         return cls(
             os.uname().nodename, os.getpid(), space.stat().st_ino if space.exists() else 0, birth_of(None)
@@ -88,7 +88,7 @@ class Run:
     state: State
 
     @classmethod
-    def read(cls, path: Path) -> "Run":
+    def read(cls, path: Path) -> Run:
         try:
             data = (path / HEAD_FILE).read_bytes()
             if (found := msgspec.json.decode(data, type=_Versioned).format) != FORMAT:

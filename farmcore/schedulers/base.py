@@ -16,7 +16,7 @@ from farmcore.runs.folder import RunFolder
 from farmcore.settings import Settings
 from farmcore.wire.ticket import Ticket
 
-Cause = Literal["", "walltime", "preempted", "memory", "node", "cancelled", "unstartable"]
+type Cause = Literal["", "walltime", "preempted", "memory", "node", "cancelled", "unstartable"]
 
 
 class Unavailable(FarmError):
@@ -49,7 +49,7 @@ class JobRequest:
     command: tuple[str, ...] = ()
     """What the job runs in place of a worker. Such a job is meant to outlive us, so `close` leaves it."""
 
-    def part(self, offset: int, count: int) -> "JobRequest":
+    def part(self, offset: int, count: int) -> JobRequest:
         """The request for `count` of these jobs, after the first `offset`."""
         return replace(self, first_job=self.first_job + offset, count=count)
 

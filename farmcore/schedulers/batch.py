@@ -148,7 +148,7 @@ class BatchScheduler(DirectiveScheduler):
             except Postponed as pause:
                 pause.ids, self._resume_size = ids, size * (size < request.count - len(ids))
                 raise
-            except (Unavailable, SubmitError):
+            except Unavailable, SubmitError:
                 if not ids:
                     raise
                 break  # the caller must learn of the jobs so far; its next submit meets the error again

@@ -111,7 +111,7 @@ class Lsf(BatchScheduler):
             records = json.JSONDecoder(strict=False).raw_decode(outcome.out, outcome.out.index("{"))[0][
                 "RECORDS"
             ]
-        except (ValueError, KeyError):
+        except ValueError, KeyError:
             if self.is_temporary(outcome) or not re.search(_NONE_FOUND, outcome.text):
                 raise Unavailable(str(outcome)) from None
             return {}

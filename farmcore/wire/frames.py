@@ -13,7 +13,7 @@ _SIZES = struct.Struct("<IQ")
 LARGE = 1 << 16
 MAX_HEADER = 1 << 26
 KEPT_BYTES = 16 << 20
-Allocate = Callable[[int, Message], memoryview]
+type Allocate = Callable[[int, Message], memoryview]
 
 
 def size_of(parts: Parts) -> int:

@@ -24,8 +24,8 @@ CAREFUL_CHUNK = 256
 STRIDE = CAREFUL_CHUNK
 """In a rough chunk, the slot notes its position only once in so many calls."""
 
-Buffer = bytes | bytearray | memoryview
-Parts = Sequence[Buffer]
+type Buffer = bytes | bytearray | memoryview
+type Parts = Sequence[Buffer]
 """A payload on its way out. It arrives as one buffer."""
 
 
@@ -318,7 +318,7 @@ class Shortened(Message):
     stop: int
 
 
-Cause = Literal[
+type Cause = Literal[
     "crash",
     "timeout",
     "killed",
@@ -383,7 +383,7 @@ class Left(Message):
     reason: str
 
 
-Deliver = Callable[[Message, Buffer], None]
+type Deliver = Callable[[Message, Buffer], None]
 
 
 class MasterLink(Protocol):

@@ -17,7 +17,7 @@ ENTRY = struct.Struct("<IIQ")
 VALUE, VALUES, ERROR, WARNINGS = range(4)
 
 
-Entry = tuple[int, list[Buffer], int]
+type Entry = tuple[int, list[Buffer], int]
 """Its kind, its bytes and their number."""
 
 

@@ -17,7 +17,7 @@ from farmcore.wire.importer import IMPORTER
 from farmcore.wire.messages import Buffer
 from farmcore.wire.pickling import ClassState, Packer, split, unpack_recording
 
-Overlay = list[tuple[str, str, bytes]]
+type Overlay = list[tuple[str, str, bytes]]
 """Module, dotted name, and the value: a pickle, `AS_IMPORTED`, or the `digest` of a large pickle."""
 AS_IMPORTED = b""
 GLOBALS = -1

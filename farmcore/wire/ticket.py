@@ -17,7 +17,7 @@ class Ticket(msgspec.Struct, frozen=True, kw_only=True):
         return msgspec.json.encode(self) + b"\n"
 
     @classmethod
-    def decode(cls, line: bytes) -> "Ticket":
+    def decode(cls, line: bytes) -> Ticket:
         return msgspec.json.decode(line, type=cls)
 
     def __repr__(self) -> str:

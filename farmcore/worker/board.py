@@ -9,11 +9,9 @@ import mmap
 import os
 from collections.abc import Iterator, Sequence, Sized
 from itertools import compress
-from typing import TypeVar
 
 from farmcore.wire.messages import STRIDE
 
-T = TypeVar("T")
 LOADING, UNPACKING, PACKING = -3, -2, -1
 """Positions outside any call: at the function and common data, the arguments, and the results."""
 
@@ -36,7 +34,7 @@ def shared_file(size: int) -> int:
     return fd
 
 
-def _noting(items: Iterator[T], start: int, words: memoryview) -> Iterator[T]:
+def _noting[T](items: Iterator[T], start: int, words: memoryview) -> Iterator[T]:
     for words[0], item in enumerate(items, start):
         yield item
 
@@ -63,7 +61,7 @@ class Board:
         for place in reversed(range(STRIDE)):
             self.gate[place] = 0
 
-    def strides(
+    def strides[T](
         self, items: Sequence[T], first: int, results: Sized, *, is_rough: bool
     ) -> Iterator[Iterator[T]]:
         """The items from `first` on, until the gate closes. The caller adds to `results` for each."""

@@ -38,7 +38,7 @@ class Scene:
     deadline: float
     indices: Sequence[int] = ()
     rounds: Sequence[int] | None = None
-    last_call: "Call | None" = None
+    last_call: Call | None = None
     harvest: Harvest | None = None
     """In a tight loop, where the board may be behind."""
 
@@ -80,12 +80,12 @@ class Call:
         return None if math.isinf(self._scene.deadline) else self._scene.deadline - time.monotonic()
 
     @functools.cached_property
-    def random(self) -> "random.Random":
+    def random(self) -> random.Random:
         """A generator of this call's own under `seed=`, and otherwise of its slot's."""
         return self._generator(import_module("random").Random, "random")  # type: ignore[no-any-return]
 
     @functools.cached_property
-    def rng(self) -> "numpy.random.Generator":
+    def rng(self) -> numpy.random.Generator:
         """The same for NumPy."""
         return self._generator(import_module("numpy.random").default_rng, "rng")  # type: ignore[no-any-return]
 

@@ -65,7 +65,7 @@ class SlotProcess:
         fittings: Fittings,
         selector: selectors.BaseSelector,
         output: Output,
-        on_message: Callable[["SlotProcess", Message, Buffer], None],
+        on_message: Callable[[SlotProcess, Message, Buffer], None],
     ) -> None:
         self.number, self.fittings = number, fittings
         self.code: tuple[int, str] | None = None
@@ -177,7 +177,7 @@ class SlotProcess:
             messages = self._inbox.read(self._socket)
         except BlockingIOError:
             return False
-        except (ConnectionError, ValueError):  # the latter: a call has written to the slot's socket
+        except ConnectionError, ValueError:  # the latter: a call has written to the slot's socket
             messages = None
         if messages is None:
             self.hang_up()

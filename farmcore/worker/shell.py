@@ -13,7 +13,7 @@ from typing import NamedTuple
 _TAIL = 1 << 14
 _PIPE_BYTES = 1 << 16
 
-Command = str | Sequence[str | os.PathLike[str]]
+type Command = str | Sequence[str | os.PathLike[str]]
 
 
 class ShellResult(NamedTuple):
@@ -32,7 +32,7 @@ class ShellResult(NamedTuple):
     def signal(self) -> int | None:
         return -self.returncode if self.returncode < 0 else None
 
-    def check(self) -> "ShellResult":
+    def check(self) -> ShellResult:
         """Raise `subprocess.CalledProcessError` unless the command succeeded."""
         if self.returncode:
             error = subprocess.CalledProcessError(self.returncode, self.command, self.output)

@@ -61,7 +61,7 @@ def _top_level_imports(module: str) -> list[str]:
         return []
     try:
         tree = ast.parse(Path(file).read_bytes())
-    except (OSError, SyntaxError):  # it cannot be imported here either, which is the error to see
+    except OSError, SyntaxError:  # it cannot be imported here either, which is the error to see
         return []
     package = module if Path(file).stem == "__init__" else module.rpartition(".")[0]
     return list(_imports(tree, package, in_functions=False))
@@ -72,6 +72,6 @@ def imports_inside(fn: FunctionType) -> list[str]:
     try:
         source = inspect.getsource(fn.__code__)
         tree = ast.parse(f"if True:\n{source}" if source[0].isspace() else source)
-    except (OSError, SyntaxError):  # generated code, or a lambda, which holds no statement
+    except OSError, SyntaxError:  # generated code, or a lambda, which holds no statement
         return []
     return list(_imports(tree, fn.__globals__.get("__package__") or "", in_functions=True))

@@ -83,7 +83,7 @@ class Guard:
             raise AirflowException(
                 "The task was told to stop. Finished items are kept for a retry."
             ) from None
-        except (AirflowTaskTimeout, TaskDeferralTimeout):
+        except AirflowTaskTimeout, TaskDeferralTimeout:
             _cancel(run, log)
             raise
         except StartupError:  # the cluster is out of reach, and a failed login must not be repeated

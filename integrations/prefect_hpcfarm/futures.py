@@ -1,7 +1,7 @@
 """The future that `submit` returns."""
 
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 from uuid import UUID
 
 from prefect.client.schemas import State
@@ -11,10 +11,8 @@ from prefect.futures import PrefectConcurrentFuture
 from prefect_hpcfarm.reports import Report
 from prefect_hpcfarm.results import LazyRecord
 
-R = TypeVar("R")
 
-
-class HPCFuture(PrefectConcurrentFuture[R]):
+class HPCFuture[R](PrefectConcurrentFuture[R]):
     """Knows its state without asking the server, which may be far behind."""
 
     def __init__(self, task_run_id: UUID) -> None:

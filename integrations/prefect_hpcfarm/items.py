@@ -37,7 +37,7 @@ class Values:
         if self._first_error is None:
             self._first_error = error
 
-    def conclude(self) -> "Values":
+    def conclude(self) -> Values:
         """The first exception fails the chunk's run, for its retries and hooks, and carries all results."""
         error, self._first_error = self._first_error, None
         if error is not None:
@@ -46,7 +46,7 @@ class Values:
         return self
 
     @staticmethod
-    def of(chunk: State[Any]) -> "Values | None":
+    def of(chunk: State[Any]) -> Values | None:
         """None if the items share their chunk's state: it has not run to its end, or is only waited for."""
         result = chunk.data.result if isinstance(chunk.data, ResultRecord) else None
         return result if isinstance(result, Values) else getattr(result, CARRIED, None)

@@ -4,11 +4,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from farmcore import Resources
-
-T = TypeVar("T")
 
 NEEDS: ContextVar[Resources | None] = ContextVar("hpcfarm_needs", default=None)
 CHUNK_SIZE: ContextVar[int | None] = ContextVar("hpcfarm_chunk_size", default=None)
@@ -27,7 +25,7 @@ def chunked(size: int) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def holding(variable: ContextVar[T], value: T) -> Iterator[None]:
+def holding[T](variable: ContextVar[T], value: T) -> Iterator[None]:
     """Give a context variable a value for the length of a block."""
     token = variable.set(value)
     try:

@@ -27,7 +27,7 @@ CHECK_S, RESEND_S, PATIENCE_S = 5.0, 40.0, 120.0
 
 
 class Reporter:
-    def __init__(self, api: Api, logger: "logging.Logger | logging.LoggerAdapter[logging.Logger]") -> None:
+    def __init__(self, api: Api, logger: logging.Logger | logging.LoggerAdapter[logging.Logger]) -> None:
         self._api, self._logger = api, logger
         self._lock = threading.Lock()
         self._young: dict[str, tuple[float, list[Report]]] = {}

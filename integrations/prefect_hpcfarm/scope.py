@@ -7,7 +7,7 @@ import functools
 import logging
 from contextlib import suppress
 from copy import copy
-from typing import Any, NamedTuple, NoReturn, TypeVar, cast
+from typing import Any, NamedTuple, NoReturn, cast
 from uuid import uuid4
 
 from prefect import Flow, Task
@@ -29,8 +29,6 @@ from pydantic import BaseModel, Secret, SecretStr
 from farmcore import TransferError, loads
 from prefect_hpcfarm import internals
 from prefect_hpcfarm.packing import Sealed, pack
-
-M = TypeVar("M", bound=BaseModel)
 
 _RUN_FIELDS = ("start_time", "log_prints", "persist_result")
 _FLOW_OPTIONS = ("name", "version", "description", "retries", "retry_delay_seconds", "timeout_seconds")
@@ -101,7 +99,7 @@ def _elsewhere() -> NoReturn:
     raise RuntimeError("This function runs in the flow's process, and was not sent to the workers.")
 
 
-def _without_secrets(model: M) -> M:
+def _without_secrets[M: BaseModel](model: M) -> M:
     update: dict[str, object] = {}
     for name, value in model:
         if isinstance(value, SecretStr | Secret):

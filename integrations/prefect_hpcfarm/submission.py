@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 
 class Submission:
-    def __init__(self, dispatcher: "Dispatcher", batch: Batch, inputs: Inputs) -> None:
+    def __init__(self, dispatcher: Dispatcher, batch: Batch, inputs: Inputs) -> None:
         self._dispatcher, self._batch, self._inputs = dispatcher, batch, inputs
         self.future: HPCFuture[Any] = HPCFuture(internals.new_run_id())
         self.id = str(self.future.task_run_id)
@@ -189,6 +189,6 @@ class Submission:
         self._batch.log(self.future.task_run_id, name, level, message)
 
 
-def _wake(reference: "weakref.ref[Submission]", _: object) -> None:
+def _wake(reference: weakref.ref[Submission], _: object) -> None:
     if submission := reference():
         submission.on_upstream()

@@ -43,7 +43,7 @@ _UNLIMITED = 5000
 class Dispatcher:
     """The farm starts with the first job, so that it sees what `onstart` has done."""
 
-    def __init__(self, executor: "Executor") -> None:
+    def __init__(self, executor: Executor) -> None:
         self._executor, self._workflow, self._logger = executor, executor.workflow, executor.logger
         self._arguments = farm_arguments(executor.executor_settings)
         self._typed: dict[str, Any] = {}

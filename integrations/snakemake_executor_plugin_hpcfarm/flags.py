@@ -26,7 +26,7 @@ def _flag(name: str, **metadata: Any) -> tuple[str, Any, Any]:
     return name, str, field(default=None, metadata=metadata | unchanged)
 
 
-def _flag_for(setting: "Field[Any]") -> tuple[str, Any, Any]:
+def _flag_for(setting: Field[Any]) -> tuple[str, Any, Any]:
     text = _HELP.get(setting.name, setting.metadata["help"]).replace("%", "%%")
     takes_many = setting.default == () or setting.name == "env"
     return _flag(setting.name, help=text, nargs="+" if takes_many else None, type=str)

@@ -25,7 +25,7 @@ def members(job: Any) -> list[Any]:
 
 
 class Planner:
-    def __init__(self, executor: "Executor", path: str, why: str, say: Callable[[str], None]) -> None:
+    def __init__(self, executor: Executor, path: str, why: str, say: Callable[[str], None]) -> None:
         """`path` is the fastest that may be used, and `why` the reason if that is not the shell."""
         self._executor, self._workflow = executor, executor.workflow
         self._shares_files = executor.shares(SharedFSUsage.INPUT_OUTPUT)
@@ -150,7 +150,7 @@ def _cores_to_claim(job: Any, cores: int) -> int:
     return max(cores, job.threads) if is_joined else cores
 
 
-def _start_folder(executor: "Executor") -> str | None:
+def _start_folder(executor: Executor) -> str | None:
     """Where Snakemake starts on a node; None for a job that brings its sources and needs no shared folder."""
     workflow = executor.workflow
     is_shared = workflow.storage_settings.assume_common_workdir or executor.shares(SharedFSUsage.SOURCES)

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-Weights = tuple[tuple[str, int], ...]
+type Weights = tuple[tuple[str, int], ...]
 """What a job takes of each limited resource."""
 
 

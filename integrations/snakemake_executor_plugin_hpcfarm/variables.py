@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-Variables = dict[str, str | None]
+type Variables = dict[str, str | None]
 """Changes to an environment; None unsets."""
 
 # Snakemake imports plug-ins before it reads a Snakefile, so what differs from this is the workflow's doing.
@@ -17,7 +17,7 @@ class Changes(NamedTuple):
     """The earlier values of lists, such as PATH, to which the workflow has only added."""
 
     @classmethod
-    def since_start(cls, declared: Mapping[str, str]) -> "Changes":
+    def since_start(cls, declared: Mapping[str, str]) -> Changes:
         now = dict(os.environ)
         changed = dict(now.items() - _AT_START.items())
         extended = {n: old for n in changed if (old := _AT_START.get(n)) and _holds(changed[n], old)}

@@ -44,7 +44,7 @@ def measure_here(name, contender):
     warm(tool := CONTENDERS[contender]())
 
     def is_right(results):
-        equal = map(operator.eq, results, map(fn, *columns))
+        equal = map(operator.eq, results, map(fn, *columns, strict=True), strict=True)
         return len(results) == n and all(same is True or same.all() for same in equal)
 
     rate = n / seconds(lambda: tool.bulk(fn, *columns), is_right)

@@ -55,7 +55,7 @@ class Kind:
         return list(map(self.make, range(n)))
 
     def check(self, results, n):
-        assert len(results) == n and all(map(self.is_right, results, self.items(n))), "a wrong result"
+        assert all(map(self.is_right, results, self.items(n), strict=True)), "a wrong result"
 
 
 KINDS = {

@@ -51,7 +51,7 @@ def cases(farm, folder):
     def echoing(make, equal=lambda a, b: a == b):
         def case(n):
             items = [make(i) for i in range(n)]
-            return lambda: farm.run(same, items), lambda r: len(r) == n and all(map(equal, r, items))
+            return lambda: farm.run(same, items), lambda r: all(map(equal, r, items, strict=True))
 
         return case
 

@@ -73,7 +73,7 @@ def test_a_wrong_value_is_refused_by_name(name, value, message):
 def test_no_value_can_hold_a_second_line(name):
     try:
         value = getattr(Settings(**{name: "1\n#SBATCH --exclusive"}), name)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         return
     assert isinstance(value, tuple)
     assert not any("\n" in word for word in value)

@@ -48,7 +48,7 @@ def problem() -> str:
     for home, names in _EXPECTED.items():
         try:
             code = resolve_name(home).__code__
-        except (ImportError, AttributeError):
+        except ImportError, AttributeError:
             return f"Snakemake {__version__} has no {home}"
         if not {*code.co_names, *code.co_varnames, *code.co_cellvars}.issuperset(names.split()):
             return f"Snakemake {__version__} has changed {home}"

@@ -32,7 +32,7 @@ class Job(NamedTuple):
     journal: str
 
 
-Execute = Callable[[Job], bool]
+type Execute = Callable[[Job], bool]
 
 
 def load(environments: list[CondaEnv]) -> None:

@@ -34,7 +34,7 @@ from snakemake_executor_plugin_hpcfarm.tasks import Fork, Task
 
 _TAIL_CHARS = 1 << 16
 
-_parser: "_Parser | None" = None
+_parser: _Parser | None = None
 _objections: dict[object, str] = {}
 
 
@@ -77,7 +77,7 @@ def _job(task: Task, fork: Fork, journal: str) -> spawned.Job:
     return spawned.Job(fork, activations, journal)
 
 
-def _parser_for(task: Task, fork: Fork) -> "_Parser":
+def _parser_for(task: Task, fork: Fork) -> _Parser:
     global _parser
     if _parser and not _parser.suits(task, fork):
         _parser.close()

@@ -24,7 +24,7 @@ import psutil
 
 from snakemake_executor_plugin_hpcfarm.node.names import compiled_packages, used_names
 
-Seen = dict[tuple[str, bool], object]
+type Seen = dict[tuple[str, bool], object]
 """(path, whether it was listed) -> what was there."""
 
 _VOLATILE_NAMES = {
@@ -55,7 +55,7 @@ def _look(path: str, listed: bool) -> object:
         if listed:
             return frozenset(os.listdir(path))
         info = _stat(path)
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return None
     return "folder" if stat.S_ISDIR(info.st_mode) else (info.st_ino, info.st_size, info.st_ctime_ns)
 
