@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from annotationlib import Format
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeGuard
 
@@ -43,7 +44,7 @@ def check_signature(
     fn: Callable[..., Any], n_positional: int, keywords: Iterable[Collection[str]], common: Collection[str]
 ) -> None:
     try:
-        signature = inspect.signature(fn, follow_wrapped=False)
+        signature = inspect.signature(fn, follow_wrapped=False, annotation_format=Format.STRING)
     except TypeError, ValueError:  # many built-in functions have none
         return
     for names in keywords:
@@ -54,7 +55,8 @@ def check_signature(
             signature.bind(*range(n_positional), **dict.fromkeys([*names, *common]))
         except TypeError as error:
             name = getattr(fn, "__qualname__", type(fn).__name__)
-            raise TypeError(f"{name}{signature} cannot be called with these arguments: {error}") from None
+            shown = signature.format(quote_annotation_strings=False)
+            raise TypeError(f"{name}{shown} cannot be called with these arguments: {error}") from None
 
 
 class Inputs:

@@ -17,11 +17,12 @@ import sys
 import threading
 from collections.abc import Callable, Container
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeAliasType, TypeGuard
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import cloudpickle
 
+from farmcore.wire import hints, lazy
 from farmcore.wire.frames import LARGE
 from farmcore.wire.importer import IMPORTER
 from farmcore.wire.messages import Buffer
@@ -85,6 +86,15 @@ def _shared_generator(module: str) -> object:
     """The generator behind the functions of `random` or `numpy.random`."""
     __import__(module)
     return sys.modules[module].random.__self__
+
+
+def _sentinel_of_script(kind: type, name: str) -> object:
+    """In a slot it is made at first sight, and put where it stands at home."""
+    script = vars(sys.modules["__main__"])
+    if type(script.get(name)) is not kind:
+        script[name] = kind(name)
+        script[name].__module__ = "__main__"
+    return script[name]
 
 
 def _empty_cache(fn: Callable[..., Any], parameters: dict[str, Any]) -> object:
@@ -165,6 +175,14 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             self.met.append(obj)
         elif (name := kind.__name__) in _NUMPY_NUMBERS and kind.__module__ == "numpy":
             return kind, (_NUMPY_NUMBERS[name](obj),)  # NumPy's own way takes several times as long
+        elif kind.__module__ in ("typing", "annotationlib"):
+            is_again = any(each is obj for each in self.met)
+            self.met += [obj] * (kind is TypeAliasType)
+            return hints.reduce_hint(obj, is_within_itself=is_again) or NotImplemented
+        elif name == "sentinel" and kind.__module__ == "builtins":
+            if obj.__module__ == "__main__":
+                pickle.dumps(obj)  # raises unless the script has it under its name
+                return _sentinel_of_script, (kind, obj.__name__)
         elif name in ("Random", "RandomState"):
             # A copy, as in `from random import gauss`, would repeat its draws in every slot.
             for module in ("random", "numpy.random"):
@@ -173,6 +191,18 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         else:
             self._ordinary.add(kind)
         return NotImplemented
+
+    def _dynamic_function_reduce(self, fn: FunctionType) -> Any:
+        lazy.wake_own(fn)
+        reduced = super()._dynamic_function_reduce(hints.evaluable(fn))
+        if lazy.LAZY:
+            state = reduced[2][1]
+            for name, value in state["__globals__"].items():
+                if type(value) is lazy.LAZY:
+                    state["__globals__"][name] = Loads(lazy.run_lazily, lazy.statement_of(value, name), name)
+            pending = lazy.pending_submodules(fn)
+            state["_cloudpickle_submodules"] += [Loads(lazy.run_lazily, f"import {name}") for name in pending]
+        return reduced
 
     def _reduce_class(self, cls: type) -> Any:
         if cls in self._by_token:
@@ -188,6 +218,9 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             _classes[token] = cls
             _made_here.add(cls)
         make, arguments, attributes, _, _, set_state = reduced
+        if vars(cls).get("__annotate_func__"):  # which cloudpickle leaves out
+            attributes[0].pop("__annotations_cache__", None)
+            attributes[0]["__annotations__"] = hints.annotations_of(cls)
         return make, arguments, (_tokens[cls], set_state, attributes), None, None, _set_class_state
 
 

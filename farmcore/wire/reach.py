@@ -5,19 +5,19 @@ leaves guards that tell in a microsecond whether a pickle made earlier still hol
 generators, which would repeat their draws in every slot.
 """
 
-import dis
-import functools
 import logging
 import random
 import sys
 from collections.abc import Iterable, Mapping
 from enum import Enum
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 
-from farmcore.wire.modules import OWN_MODULES, nested_code
+from farmcore.wire.lazy import LAZY, wake_if_own, wake_own
+from farmcore.wire.modules import OWN_MODULES
+from farmcore.wire.names import names_in
 from farmcore.wire.pickling import ATOMS, has_token
 
 _MISSING = object()
@@ -27,30 +27,6 @@ IMPORTED = object()
 
 class GeneratorRefused(ValueError):
     pass
-
-
-class _Names(NamedTuple):
-    globals: frozenset[str]
-    attributes: frozenset[str]
-    imports: frozenset[str]
-
-
-@functools.lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> _Names:
-    found: tuple[set[str], set[str], set[str]] = set(), set(), set()
-    module = ""
-    for nested in nested_code(code):
-        for op in dis.get_instructions(nested):
-            if op.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                found[0].add(op.argval)
-            elif op.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-                found[1].add(op.argval)
-            elif op.opname == "IMPORT_NAME":
-                found[2].add(module := op.argval)
-            elif op.opname == "IMPORT_FROM":
-                found[1].add(op.argval)
-                found[2].add(f"{module}.{op.argval}".lstrip("."))
-    return _Names(*map(frozenset, found))
 
 
 def refuse_generator(value: object, where: str) -> None:
@@ -167,7 +143,8 @@ class Reach:
         for value in (*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values(), vars(fn) or None):
             self._check(value, f"A default argument of {fn.__qualname__}")
             self.value(value)
-        names = _names_in(fn.__code__)
+        wake_own(fn)
+        names = names_in(fn.__code__)
         self.imports |= names.imports
         home = module if self._is_imported_there(fn, module) else None
         reached = [self._entry(fn.__globals__, name, home, fn) for name in sorted(names.globals)]
@@ -183,11 +160,12 @@ class Reach:
 
     def _entry(self, namespace: dict[str, Any], name: str, home: str | None, user: FunctionType) -> object:
         """Note a global. `home` is its module, if a slot imports that for itself."""
+        wake_if_own(namespace, name)
         value = namespace.get(name, _MISSING)
         if (id(namespace), name) in self._entries:
             return value
         self._entries[id(namespace), name] = namespace, name, value
-        if value is not _MISSING:
+        if value is not _MISSING and type(value) is not LAZY:
             self._check(value, f"The global {name!r}, which {user.__qualname__} uses,")
             if home and not name.startswith("__"):
                 self.overlay.append((home, name, IMPORTED if _is_defined_at(value, home, name) else value))
@@ -200,6 +178,8 @@ class Reach:
         has_home = self._is_imported_there(cls, cls.__module__) and "<" not in cls.__qualname__
         members = vars(cls)
         for name, value in list(members.items()):
+            if name in ("__annotate_func__", "__annotations_cache__"):
+                continue
             self._entries[id(cls), name] = members, name, value
             if hasattr(type(value), "__get__"):
                 self.visit([value, *(getattr(value, inner, None) for inner in ("__func__", "fget", "func"))])

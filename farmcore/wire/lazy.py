@@ -1,0 +1,71 @@
+"""The `lazy import` of Python 3.15, in code that travels.
+
+One of an own module is carried out before the code is sent, since that module's source and state must go along.
+Any other stays lazy, so the front end need not load a package that only calls use, nor even have it.
+"""
+
+import sys
+import types
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import import_module
+from itertools import accumulate
+from typing import Any
+
+from farmcore.wire.modules import OWN_MODULES, own_module_file
+from farmcore.wire.names import names_in
+
+LAZY: Any = getattr(types, "LazyImportType", None)
+
+
+def _target(lazy: object) -> str:
+    return repr(lazy).split("'")[1]
+
+
+def _is_own(dotted: str) -> bool:
+    return any(map(own_module_file, accumulate(dotted.split("."), "{}.{}".format)))
+
+
+def wake_if_own(namespace: dict[str, Any], name: str) -> None:
+    lazy: Any = namespace.get(name)
+    if type(lazy) is LAZY and _is_own(_target(lazy)):
+        with suppress(Exception):  # only a call that uses the name should fail
+            namespace[name] = lazy.resolve()
+        OWN_MODULES.refresh()
+
+
+def wake_own(fn: types.FunctionType) -> None:
+    """Import the own modules that this function would import by using its globals."""
+    if LAZY:
+        for name in names_in(fn.__code__).globals:
+            wake_if_own(fn.__globals__, name)
+        for name in filter(own_module_file, pending_submodules(fn)):
+            with suppress(Exception):
+                import_module(name)
+            OWN_MODULES.refresh()
+
+
+def pending_submodules(fn: types.FunctionType) -> Iterator[str]:
+    """After `lazy import a.b`, nothing in `a` tells that it can have a `b`. These may be wanted by the function."""
+    names, pending = names_in(fn.__code__), getattr(sys, "lazy_modules", ())
+    value: Any
+    for value in map(fn.__globals__.get, names.globals) if pending and names.attributes else ():
+        if type(value) is LAZY or type(value) is types.ModuleType:
+            package = _target(value).partition(".")[0] if type(value) is LAZY else value.__name__
+            for name in sorted(name for name in list(pending) if name.startswith(f"{package}.")):
+                if name not in sys.modules and name.rpartition(".")[2] in names.attributes:
+                    yield name
+
+
+def statement_of(lazy: object, name: str) -> str:
+    """What binds this global."""
+    target = _target(lazy)
+    parent, _, last = target.rpartition(".")
+    if name != last and name == target.partition(".")[0]:
+        return f"import {target}"
+    return f"from {parent} import {last} as {name}" if parent else f"import {last} as {name}"
+
+
+def run_lazily(statement: str, name: str = "") -> object:
+    exec(f"lazy {statement}", namespace := {})  # type: ignore[var-annotated]
+    return namespace.get(name)
