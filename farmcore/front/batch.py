@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from farmcore.errors import CallsFailed, CheckpointError, FarmError, FarmWarning
 from farmcore.front.inputs import Inputs
-from farmcore.front.lifetime import GRACE_S
+from farmcore.front.lifetime import GRACE_S, wait
 from farmcore.front.plan import Plan
 from farmcore.front.store import ArrayStore, ListStore
 from farmcore.front.stream import Cut, Stream
@@ -196,14 +196,14 @@ class RunStream(Stream):
                 self.desk.open(self)
                 self.desk.count_open(self, self._n_offered)
             self.desk.send(Offer(self.id, self._n_offered))
-            self._stirred.wait()
+            wait(self._stirred.wait)
             if not self._is_closed.wait(0.2) and (index := self._first_failure) is not None:
                 error = self._ledger.errors[index]
                 text = f"Call {self._ledger.name(index)!r} of {self.spec.label} failed with {type(error).__name__}: "
                 self.desk.bulletin.warn(
                     f"{text}{message_of(error)}. No more will start; waiting for those that run."
                 )
-            self._is_closed.wait()
+            wait(self._is_closed.wait)
         except BaseException as interruption:
             if self.id:
                 try:

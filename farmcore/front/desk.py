@@ -98,7 +98,7 @@ class Desk:
                 self.check_accepts()
                 if self._master is None:
                     self._start()
-            self._has_answered.wait()
+            lifetime.wait(self._has_answered.wait)
             self.check_accepts()
         assert self._ready
         return self._ready
@@ -247,7 +247,7 @@ class Desk:
 
     def _join(self) -> None:
         if self._master:
-            self._has_ended.wait()
+            lifetime.wait(self._has_ended.wait)
             self._master.join()
         lifetime.unguard(self)
 

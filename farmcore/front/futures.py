@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from farmcore.errors import CallKilled
 from farmcore.front.bulletin import logger
+from farmcore.front.lifetime import wait
 from farmcore.front.plan import Plan
 from farmcore.front.stream import Cut, Stream
 from farmcore.wire.messages import Buffer, Kill, Offer, Spec
@@ -29,16 +30,19 @@ class CallFuture[T](Future[T]):
     _number: int
 
     def result(self, timeout: float | None = None) -> T:
-        self._check_may_wait()
-        return super().result(timeout)
+        self._wait(timeout)
+        return super().result(0)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        self._check_may_wait()
-        return super().exception(timeout)
+        self._wait(timeout)
+        return super().exception(0)
 
-    def _check_may_wait(self) -> None:
-        if self._state != "FINISHED" and not self.done():
-            self._stream.desk.check_may_wait()
+    def _wait(self, timeout: float | None) -> None:
+        if self._state != "FINISHED":
+            with self._condition:
+                if not self.done():
+                    self._stream.desk.check_may_wait()
+                    wait(lambda seconds: self._condition.wait(seconds) or self.done(), timeout)
 
     def cancel(self) -> bool:
         is_cancelled = super().cancel()

@@ -1,11 +1,14 @@
 """Seeing that no farm outlives its program: at exit, and on the signals that would end it without a word."""
 
 import atexit
+import math
 import os
 import signal
 import sys
 import threading
+import time
 import weakref
+from collections.abc import Callable
 from types import FrameType
 from typing import TYPE_CHECKING
 
@@ -23,6 +26,18 @@ os.register_at_fork(after_in_child=_desks.clear)
 
 class Terminated(SystemExit):
     """SIGTERM or SIGHUP, raised like Ctrl-C so that checkpoints are written and jobs are cancelled."""
+
+
+def wait(until: Callable[[float], object], timeout: float | None = None) -> bool:
+    """Call a wait such as `Event.wait` until it succeeds, a second at a time.
+
+    Any thread may take a signal, but its handler runs only once the main thread wakes.
+    """
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    while not until(max(0, min(1, left := deadline - time.monotonic()))):
+        if left <= 1:
+            return False
+    return True
 
 
 def _live() -> list[Desk]:

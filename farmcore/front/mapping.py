@@ -6,11 +6,12 @@ import time
 import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from farmcore.errors import CallKilled
-from farmcore.front.lifetime import GRACE_S
+from farmcore.front.lifetime import GRACE_S, wait
 from farmcore.front.plan import Plan
 from farmcore.front.stream import Cut, Stream
 from farmcore.wire.messages import MAX_CHUNK, Offer, Release, Spec
@@ -143,7 +144,9 @@ class MapStream(Stream):
             if start not in self._ready:
                 self.desk.check_may_wait()
             timeout = None if deadline is None else deadline - time.monotonic()
-            if not self._changed.wait_for(lambda: start in self._ready or self._is_closed, timeout):
+            if not wait(
+                partial(self._changed.wait_for, lambda: start in self._ready or self._is_closed), timeout
+            ):
                 raise TimeoutError(f"The result of call {start} did not come within map's timeout")
             if start in self._ready:
                 return self._ready.pop(start)

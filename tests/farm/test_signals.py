@@ -128,3 +128,32 @@ def test_ctrl_c_while_reading_a_map_frees_the_farm_for_the_next_work(tmp_path):
                 print("next:", farm.submit(abs, -1).result(60))
     """
     assert "next: 1" in run_script(tmp_path, script)
+
+
+@pytest.mark.parametrize(
+    "waiting",
+    [
+        "calls.run(step, [0])",
+        "next(calls.map(step, [0]))",
+        "calls.submit(step, 0).result()",
+        "calls.submit(step, 0)",
+    ],
+)
+def test_a_signal_that_another_thread_takes_still_ends_the_wait(tmp_path, waiting):
+    """Any thread may take one that is sent to a stopped program, as by `kill %1` after Ctrl-Z."""
+    script = f"""
+        import signal, threading, time, farmcore
+        from farmcore.front import batch, lifetime
+        def step(_):
+            farmcore.current_call().emit(signal.SIGTERM)
+            time.sleep(600)
+        batch.GRACE_S = lifetime.GRACE_S = 0.01
+        with farmcore.Farm(scheduler="local", cores=1) as farm:
+            calls = farm.options(on_message=lambda number: signal.pthread_kill(threading.get_ident(), number))
+            {waiting}
+    """
+    with start_script(tmp_path, script) as process:
+        try:
+            assert process.wait(60) == 128 + signal.SIGTERM, process.stdout.read()
+        finally:
+            process.kill()
