@@ -75,6 +75,6 @@ def unguard(desk: Desk) -> None:
 @atexit.register
 def _at_exit() -> None:
     """Like the standard executors, finish what was submitted; unless the program is failing, or was a prompt."""
-    is_failing = _was_signalled or hasattr(sys, "last_value") or hasattr(sys, "ps1")
+    is_failing = _was_signalled or hasattr(sys, "last_exc") or hasattr(sys, "ps1")
     for desk in _live():
         desk.stop() if is_failing else desk.shutdown(wait=True)

@@ -97,6 +97,10 @@ def _sentinel_of_script(kind: type, name: str) -> object:
     return script[name]
 
 
+def _code(bare: bytes, constants: tuple[object, ...]) -> object:
+    return marshal.loads(bare).replace(co_consts=constants)
+
+
 def _empty_cache(fn: Callable[..., Any], parameters: dict[str, Any]) -> object:
     return functools.lru_cache(**parameters)(fn)
 
@@ -162,11 +166,13 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_class(obj)
         if kind is FunctionType:
             self.met.append(obj)
-            if obj is _class_of:  # as for each result of the user's class, and slow to look up
+            if obj is _class_of or obj is _code:  # frequent, and slow to look up
                 return NotImplemented
             return self._dynamic_function_reduce(obj) if self._by_value(obj) else self._function_reduce(obj)
         if kind is CodeType:  # cloudpickle leaves out the file's name, which tracebacks need
-            return marshal.loads, (marshal.dumps(obj, 2),)
+            # Marshal's later versions write the same code differently each time, and this one knows no slice.
+            bare = obj.replace(co_consts=(None,) * len(obj.co_consts))
+            return _code, (marshal.dumps(bare, 2), obj.co_consts)
         if kind is _CACHED:
             self.met.append(obj)
             if self._by_value(obj) or not _is_importable(obj):

@@ -15,6 +15,7 @@ from farmcore.wire.messages import STRIDE
 LOADING, UNPACKING, PACKING = -3, -2, -1
 """Positions outside any call: at the function and common data, the arguments, and the results."""
 
+_CLOSE_ON_EXEC = 1
 _GATE = 64
 _SHELF = _GATE + STRIDE
 _SIZE = _SHELF + (1 << 21)
@@ -23,8 +24,11 @@ _OPEN = b"\1" * STRIDE
 
 def shared_file(size: int) -> int:
     """A descriptor of memory without a name: no other user can open it, and nothing is left after a kill."""
-    if hasattr(os, "memfd_create"):
-        fd = os.memfd_create("hpcfarm")
+    import ctypes  # conda's Python has no `os.memfd_create`
+
+    if create := getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None):
+        if (fd := int(create(b"hpcfarm", _CLOSE_ON_EXEC))) < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     else:
         import tempfile
 

@@ -157,7 +157,7 @@ def main() -> None:
     _die_with_supervisor(lifeline)
     with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("500")  # short of memory, the kernel should take a slot and spare the supervisor
-    faulthandler.enable()
+    faulthandler.enable(c_stack=False)  # which would crowd the call's own lines out of the message
     keep_freed_buffers()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     line, files = _FlushingLine(line_fd), socket.socket(fileno=files_fd)

@@ -284,7 +284,7 @@ def test_the_front_end_needs_nothing_that_only_linux_has(settings, tmp_path, mon
         for module in (fcntl, mmap, os, select, signal, socket, time):
             for name in filter(LINUX.match, dir(module)):
                 delattr(module, name)
-        sys.modules.pop("selectors")
+        sys.modules.pop("selectors", None)
         sys.modules["psutil"] = None  # it would go on reading /proc
 
         def no_proc(event, arguments):
