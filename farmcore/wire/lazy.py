@@ -18,17 +18,18 @@ from farmcore.wire.names import names_in
 LAZY: Any = getattr(types, "LazyImportType", None)
 
 
-def _target(lazy: object) -> str:
+def target_of(lazy: object) -> str:
+    """The dotted name of what it imports. Only its repr tells."""
     return repr(lazy).split("'")[1]
 
 
-def _is_own(dotted: str) -> bool:
+def is_own_name(dotted: str) -> bool:
     return any(map(own_module_file, accumulate(dotted.split("."), "{}.{}".format)))
 
 
 def wake_if_own(namespace: dict[str, Any], name: str) -> None:
     lazy: Any = namespace.get(name)
-    if type(lazy) is LAZY and _is_own(_target(lazy)):
+    if type(lazy) is LAZY and is_own_name(target_of(lazy)):
         with suppress(Exception):  # only a call that uses the name should fail
             namespace[name] = lazy.resolve()
         OWN_MODULES.refresh()
@@ -51,7 +52,7 @@ def pending_submodules(fn: types.FunctionType) -> Iterator[str]:
     value: Any
     for value in map(fn.__globals__.get, names.globals) if pending and names.attributes else ():
         if type(value) is LAZY or type(value) is types.ModuleType:
-            package = _target(value).partition(".")[0] if type(value) is LAZY else value.__name__
+            package = target_of(value).partition(".")[0] if type(value) is LAZY else value.__name__
             for name in sorted(name for name in list(pending) if name.startswith(f"{package}.")):
                 if name not in sys.modules and name.rpartition(".")[2] in names.attributes:
                     yield name
@@ -59,7 +60,7 @@ def pending_submodules(fn: types.FunctionType) -> Iterator[str]:
 
 def statement_of(lazy: object, name: str) -> str:
     """What binds this global."""
-    target = _target(lazy)
+    target = target_of(lazy)
     parent, _, last = target.rpartition(".")
     if name != last and name == target.partition(".")[0]:
         return f"import {target}"
