@@ -1,14 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers
-CORE ?= .venv-core-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 BIN = $(abspath $(VENV))/bin
 TEST_PROCESSES ?= 3
 
 export DO_NOT_TRACK = 1
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-core check soak bench constraints
+.PHONY: demo test check soak bench constraints
 
 # $(call install,FOLDER,EXTRA,OPTIONS): a virtual environment with hpcfarm in it.
 define install
@@ -21,25 +20,18 @@ endef
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(call install,$(VENV),all,--group test --group check --constraint constraints.txt)
 
-$(CORE)/installed: pyproject.toml constraints.txt
-	$(call install,$(CORE),report,--group test --constraint constraints.txt)
-
 $(PEERS)/installed: pyproject.toml
 	$(call install,$(PEERS),all,--group test --group peers)
 
 demo: $(VENV)/installed
 	HPCFARM_SCHEDULER=$${HPCFARM_SCHEDULER:-local} $(BIN)/python examples/python_integral.py
 	HPCFARM_SCHEDULER=$${HPCFARM_SCHEDULER:-local} $(BIN)/python examples/prefect_bootstrap.py
-	HPCFARM_SCHEDULER=$${HPCFARM_SCHEDULER:-local} $(BIN)/python examples/airflow/run.py
 	HPCFARM_SCHEDULER=$${HPCFARM_SCHEDULER:-local} $(BIN)/python examples/snakemake/run.py
+	if [ -x $(BIN)/airflow ]; then HPCFARM_SCHEDULER=$${HPCFARM_SCHEDULER:-local} $(BIN)/python examples/airflow/run.py; \
+	else echo "Airflow needs Python 3.14: make demo PYTHON=python3.14 VENV=.venv-3.14"; fi
 
 test: $(VENV)/installed
 	PATH="$(BIN):$$PATH" pytest --numprocesses $(TEST_PROCESSES) --dist loadfile --no-loadscope-reorder $(ARGS)
-
-# Without the engines and the testbed, for another Python: make test-core PYTHON=python3.13
-test-core: $(CORE)/installed
-	PATH="$(abspath $(CORE))/bin:$$PATH" pytest --numprocesses $(TEST_PROCESSES) --dist loadfile -m 'not soak and not testbed' \
-		--ignore tests/airflow_provider --ignore tests/prefect_runner --ignore tests/snakemake_executor $(ARGS)
 
 check: $(VENV)/installed
 	$(BIN)/ruff check
@@ -54,5 +46,5 @@ bench: $(PEERS)/installed
 	eval "$$(tests/testbed env ssh)"; PATH="$(abspath $(PEERS))/bin:$$PATH" python -m tests.benchmarks $(ARGS)
 
 constraints: $(VENV)/installed
-	$(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.11 --no-header --no-annotate \
+	$(BIN)/uv pip compile --quiet --upgrade --universal --no-header --no-annotate \
 		--extra all --group test --group check pyproject.toml --output-file constraints.txt

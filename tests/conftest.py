@@ -2,6 +2,7 @@ import functools
 import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
 TESTBED = Path(__file__).with_name("testbed")
+collect_ignore = ["airflow_provider"] if sys.version_info >= (3, 15) else []  # which has no Airflow yet
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]

@@ -27,7 +27,7 @@ def test_the_examples_of_a_page_run(tmp_path, page):
 
 def test_every_kind_of_event_is_documented():
     page = (ROOT / "docs" / "monitoring.md").read_text()
-    assert [kind for kind in typing.get_args(EventKind) if f"`{kind}`" not in page] == []
+    assert [kind for kind in typing.get_args(EventKind.__value__) if f"`{kind}`" not in page] == []
 
 
 @pytest.mark.parametrize("scheduler", ["local", pytest.param("slurm", marks=pytest.mark.testbed("slurm"))])
