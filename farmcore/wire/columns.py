@@ -14,7 +14,8 @@ from typing import Any
 import msgspec
 
 from farmcore.wire.frames import LARGE
-from farmcore.wire.pickling import ATOMS, Loads, is_bare, is_bare_namedtuple
+from farmcore.wire.pickling import ATOMS, is_bare, is_bare_namedtuple
+from farmcore.wire.standins import Loads
 
 _SHORT = 8
 _LAYOUT = attrgetter("shape", "dtype", "dtype.metadata", "flags.carray")

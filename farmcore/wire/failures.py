@@ -11,7 +11,8 @@ from typing import Any
 
 from farmcore.errors import RemoteTraceback, TransferError
 from farmcore.wire.outcomes import read_error
-from farmcore.wire.pickling import Loads, Packer
+from farmcore.wire.pickling import Packer
+from farmcore.wire.standins import Loads
 
 _WORKER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "worker")
 BINDING = "<hpcfarm>"

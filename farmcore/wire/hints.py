@@ -6,11 +6,10 @@ hint travels as its text. And pickle would send a type alias or parameter by a n
 
 import sys
 import typing
-from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-type Reduced = tuple[Callable[..., Any], tuple[Any, ...]]
+from farmcore.wire.standins import Reduced
 
 
 def annotations_of(owner: type | FunctionType) -> dict[str, Any]:

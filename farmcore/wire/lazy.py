@@ -14,6 +14,7 @@ from typing import Any
 
 from farmcore.wire.modules import OWN_MODULES, own_module_file
 from farmcore.wire.names import names_in
+from farmcore.wire.standins import Loads
 
 LAZY: Any = getattr(types, "LazyImportType", None)
 
@@ -58,7 +59,18 @@ def pending_submodules(fn: types.FunctionType) -> Iterator[str]:
                     yield name
 
 
-def statement_of(lazy: object, name: str) -> str:
+def keep_lazy(fn: types.FunctionType, state: dict[str, Any]) -> None:
+    """Have the imports that are still to happen made again, lazily, where cloudpickle's `state` of `fn` loads."""
+    if LAZY:
+        for name, value in state["__globals__"].items():
+            if type(value) is LAZY:
+                state["__globals__"][name] = Loads(_run_lazily, _statement_of(value, name), name)
+        state["_cloudpickle_submodules"] += [
+            Loads(_run_lazily, f"import {each}") for each in pending_submodules(fn)
+        ]
+
+
+def _statement_of(lazy: object, name: str) -> str:
     """What binds this global."""
     target = target_of(lazy)
     parent, _, last = target.rpartition(".")
@@ -67,6 +79,6 @@ def statement_of(lazy: object, name: str) -> str:
     return f"from {parent} import {last} as {name}" if parent else f"import {last} as {name}"
 
 
-def run_lazily(statement: str, name: str = "") -> object:
+def _run_lazily(statement: str, name: str = "") -> object:
     exec(f"lazy {statement}", namespace := {})  # type: ignore[var-annotated]
     return namespace.get(name)

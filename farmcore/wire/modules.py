@@ -20,6 +20,8 @@ OUR_PACKAGES = {
     "airflow_provider_hpcfarm",
     "snakemake_executor_plugin_hpcfarm",
 }
+_NO_PARENT = KeyError, ModuleNotFoundError
+"""What Python 3.14 and 3.15 raise for a namespace package within a package that is not imported."""
 _IMPORT = re.compile(rb"\bfrom[ \t]+([\w.]+)[ \t]+import[ \t]*(\([^)]*|.*)|\bimport[ \t]+([\w., \t]+)")
 
 
@@ -166,7 +168,7 @@ class OwnModules:
                     found = None
                 else:
                     found = self._find(name, package_path(name.rpartition(".")[0]))
-                with suppress(KeyError):  # a nested namespace package, whose parent is not imported
+                with suppress(*_NO_PARENT):
                     paths[name] = [folder for folder in found or () if is_own_path(folder)]
             return paths[name]
 
@@ -178,7 +180,7 @@ class OwnModules:
         """Ship this module if it is an own one. Returns its path, if it is a package."""
         try:
             spec = IMPORTER.find_spec(name) or (PathFinder.find_spec(name, path) if path else None)
-        except KeyError:  # a namespace package within a package that is not imported
+        except _NO_PARENT:
             return [os.path.join(folder, name.rpartition(".")[2]) for folder in path or ()]
         if spec and _is_own(name, spec):
             stamp = _stamp(str(spec.origin))

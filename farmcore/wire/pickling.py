@@ -9,11 +9,9 @@ it, and a slot names a class that came from the front end by its token alone.
 
 import copyreg
 import functools
-import marshal
 import os
 import pickle
 import struct
-import sys
 import threading
 from collections.abc import Callable, Container
 from types import CodeType, FunctionType, ModuleType
@@ -26,29 +24,19 @@ from farmcore.wire import hints, lazy
 from farmcore.wire.frames import LARGE
 from farmcore.wire.importer import IMPORTER
 from farmcore.wire.messages import Buffer
+from farmcore.wire.standins import REDUCERS, empty_cache, make_code, reduce_code
 
 ATOMS = frozenset({int, float, complex, str, bytes, bool, type(None)})
 _ALIGNMENT = 16
 _SMALL = 512
 _CACHED = type(functools.cache(len))
 _PICKLING = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs_ex__"}
-_NUMPY_NUMBERS = {"float64": float, "float32": float, "int64": int, "int32": int}
 
 _tokens: WeakKeyDictionary[type, bytes] = WeakKeyDictionary()
 _classes: WeakValueDictionary[bytes, type] = WeakValueDictionary()
 _made_here: WeakSet[type] = WeakSet()
 _received: WeakSet[type] = WeakSet()
 _states: WeakKeyDictionary[type, object] = WeakKeyDictionary()
-
-
-class Loads:
-    """Its pickle loads as `make(*arguments)`."""
-
-    def __init__(self, make: Callable[..., object], *arguments: object) -> None:
-        self._reduced = make, arguments
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduced
 
 
 class ClassState(NamedTuple):
@@ -80,29 +68,6 @@ def _set_class_state(cls: type, state: tuple[bytes, Callable[[type, Any], object
 
 def _class_of(token: bytes) -> type:
     return _classes[token]
-
-
-def _shared_generator(module: str) -> object:
-    """The generator behind the functions of `random` or `numpy.random`."""
-    __import__(module)
-    return sys.modules[module].random.__self__
-
-
-def _sentinel_of_script(kind: type, name: str) -> object:
-    """In a slot it is made at first sight, and put where it stands at home."""
-    script = vars(sys.modules["__main__"])
-    if type(script.get(name)) is not kind:
-        script[name] = kind(name)
-        script[name].__module__ = "__main__"
-    return script[name]
-
-
-def _code(bare: bytes, constants: tuple[object, ...]) -> object:
-    return marshal.loads(bare).replace(co_consts=constants)
-
-
-def _empty_cache(fn: Callable[..., Any], parameters: dict[str, Any]) -> object:
-    return functools.lru_cache(**parameters)(fn)
 
 
 def _is_importable(obj: Any) -> bool:
@@ -166,34 +131,23 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_class(obj)
         if kind is FunctionType:
             self.met.append(obj)
-            if obj is _class_of or obj is _code:  # frequent, and slow to look up
+            if obj is _class_of or obj is make_code:  # frequent, and slow to look up
                 return NotImplemented
             return self._dynamic_function_reduce(obj) if self._by_value(obj) else self._function_reduce(obj)
-        if kind is CodeType:  # cloudpickle leaves out the file's name, which tracebacks need
-            # Marshal's later versions write the same code differently each time, and this one knows no slice.
-            bare = obj.replace(co_consts=(None,) * len(obj.co_consts))
-            return _code, (marshal.dumps(bare, 2), obj.co_consts)
+        if kind is CodeType:
+            return reduce_code(obj)
         if kind is _CACHED:
             self.met.append(obj)
             if self._by_value(obj) or not _is_importable(obj):
-                return _empty_cache, (obj.__wrapped__, obj.cache_parameters())
+                return empty_cache, (obj.__wrapped__, obj.cache_parameters())
         elif kind is ModuleType:
             self.met.append(obj)
-        elif (name := kind.__name__) in _NUMPY_NUMBERS and kind.__module__ == "numpy":
-            return kind, (_NUMPY_NUMBERS[name](obj),)  # NumPy's own way takes several times as long
+        elif reduce := REDUCERS.get((kind.__module__, kind.__name__)):
+            return reduce(obj) or NotImplemented
         elif kind.__module__ in ("typing", "annotationlib"):
             is_again = any(each is obj for each in self.met)
             self.met += [obj] * (kind is TypeAliasType)
             return hints.reduce_hint(obj, is_within_itself=is_again) or NotImplemented
-        elif name == "sentinel" and kind.__module__ == "builtins":
-            if obj.__module__ == "__main__":
-                pickle.dumps(obj)  # raises unless the script has it under its name
-                return _sentinel_of_script, (kind, obj.__name__)
-        elif name in ("Random", "RandomState"):
-            # A copy, as in `from random import gauss`, would repeat its draws in every slot.
-            for module in ("random", "numpy.random"):
-                if module in sys.modules and obj is _shared_generator(module):
-                    return _shared_generator, (module,)
         else:
             self._ordinary.add(kind)
         return NotImplemented
@@ -201,13 +155,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def _dynamic_function_reduce(self, fn: FunctionType) -> Any:
         lazy.wake_own(fn)
         reduced = super()._dynamic_function_reduce(hints.evaluable(fn))
-        if lazy.LAZY:
-            state = reduced[2][1]
-            for name, value in state["__globals__"].items():
-                if type(value) is lazy.LAZY:
-                    state["__globals__"][name] = Loads(lazy.run_lazily, lazy.statement_of(value, name), name)
-            pending = lazy.pending_submodules(fn)
-            state["_cloudpickle_submodules"] += [Loads(lazy.run_lazily, f"import {name}") for name in pending]
+        lazy.keep_lazy(fn, state=reduced[2][1])
         return reduced
 
     def _reduce_class(self, cls: type) -> Any:
