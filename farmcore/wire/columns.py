@@ -5,6 +5,7 @@ one array, or as built-in containers, and loads as the list that it was. Any oth
 """
 
 import functools
+import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, repeat
@@ -88,6 +89,13 @@ def compact_numbers(column: list[int] | list[float]) -> object:
 
 def _numbers(data: bytes) -> object:
     return msgspec.msgpack.decode(data)
+
+
+def load_at(column: list[Any], places: list[int]) -> list[Any]:
+    """Replace the pickles at these places by their objects."""
+    for place in places:
+        column[place] = pickle.loads(column[place])
+    return column
 
 
 def _are_distinct(column: Sequence[Any]) -> bool:

@@ -88,7 +88,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     ) -> None:
         self.dispatch_table = self._dispatch_table | copyreg.dispatch_table  # a ChainMap is slow
         buffers: list[memoryview] = []
-        self._file, self._buffers = _File(), buffers
+        self._file, self._buffers = File(), buffers
 
         def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
             if len(raw := buffer.raw()) < out_of_band_from:
@@ -178,7 +178,9 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return make, arguments, (_tokens[cls], set_state, attributes), None, None, _set_class_state
 
 
-class _File(list[Buffer]):
+class File(list[bytes]):
+    """For a pickler to write to."""
+
     write = list.append
 
 

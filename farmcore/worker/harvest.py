@@ -5,15 +5,38 @@ as it is; a flat container, record or array is copied, and anything else is pick
 is sure to load on the front end, so it can share one pickle.
 """
 
+import pickle
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NoReturn
 
-from farmcore.wire.columns import compact, compact_numbers, fixed_types, is_record
+from farmcore.wire.columns import compact, compact_numbers, fixed_types, is_record, load_at
 from farmcore.wire.frames import LARGE
 from farmcore.wire.messages import Buffer
 from farmcore.wire.outcomes import ERROR, VALUES, Entry, entry
-from farmcore.wire.pickling import Packer, is_from_home
+from farmcore.wire.pickling import File, Packer, is_from_home
+from farmcore.wire.standins import Loads
+
+
+class _BuiltIns(pickle.Pickler):
+    """Several times quicker than `Packer` on a small object, and what it makes is sure to load."""
+
+    def __init__(self) -> None:
+        self._file = File()
+        super().__init__(self._file, 5)
+
+    def reducer_override(self, obj: object) -> NoReturn:
+        raise TypeError
+
+    def pickled(self, value: object) -> bytes | None:
+        try:
+            self.dump(value)
+            return self._file.pop() if len(self._file) == 1 else None
+        except Exception:
+            return None
+        finally:
+            self.clear_memo()
+            self._file.clear()
 
 
 class Harvest:
@@ -28,6 +51,9 @@ class Harvest:
         self.values: list[Any] = []
         self.n_failed = 0
         self._packed: list[bytes] = []
+        self._built_ins = _BuiltIns()
+        self._pickled: list[int] = []
+        """The places in `values` that hold a pickle of built-in objects."""
         self._keepers: dict[type, Callable[[Any], None]] = {}
         """For each type that has come, but for the usual one if that is fixed."""
         self._usual: type = object
@@ -77,15 +103,26 @@ class Harvest:
     def _keep_sequence(self, value: Any) -> None:
         for part in value:  # in these, a plain loop is several times quicker than `all` or a set
             if type(part) not in self._fixed:
-                return self._pack(value)
+                return self._switch(value, self._keep_nested)
         self.values.append(value.copy() if type(value) is list else value)
 
     def _keep_dict(self, value: dict[Any, Any]) -> None:
         fixed = self._fixed
         for key, part in value.items():
             if type(part) not in fixed or type(key) not in fixed:
-                return self._pack(value)
+                return self._switch(value, self._keep_nested)
         self.values.append(value.copy())
+
+    def _keep_nested(self, value: Any) -> None:
+        if (data := self._built_ins.pickled(value)) is None:
+            return self._switch(value, self._pack)
+        self._pickled.append(len(self.values))
+        self.values.append(data)
+
+    def _switch(self, value: Any, keeper: Callable[[Any], None]) -> None:
+        """The rest of its type are likely to be like it."""
+        self._keepers[type(value)] = keeper
+        keeper(value)
 
     def _keep_array(self, value: Any) -> None:
         if value.dtype.type not in self._fixed or value.nbytes >= LARGE or not value.flags.writeable:
@@ -110,4 +147,6 @@ class Harvest:
     def parts(self, packer: Packer) -> list[Buffer]:
         are_numbers = self._usual in (int, float) and not self._keepers and not self._packed
         column = (compact_numbers if are_numbers else compact)(self.values)
+        if self._pickled:
+            column = Loads(load_at, column, self._pickled)
         return [*entry(VALUES, self._first, packer.pack(column))[1], b"".join(self._packed)]

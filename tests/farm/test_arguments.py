@@ -44,6 +44,18 @@ def test_one_result_of_another_type_among_numbers_keeps_it(any_farm, odd):
     assert repr(list(results)) == repr([odd if i % 1000 == 777 else i for i in range(N)])
 
 
+def test_nested_results_keep_their_types_and_what_they_share(any_farm):
+    def nested(i):
+        inner = [i, {i}, bytearray(2)]
+        if i % 1000 > 900:
+            inner.append([numpy.float32(i), bytes(70_000), inner][i % 3])
+        return [{"a": i}, {"a": inner, "b": inner}, (inner, inner), b"flat"][i % 4]
+
+    results = any_farm.run(nested, range(N), chunk_size=1000)
+    assert repr(list(results)) == repr(list(map(nested, range(N))))
+    assert all(first is second for first, second in results[2::4])
+
+
 def test_a_traceback_starts_in_the_function(farm):
     with pytest.raises(CallsFailed) as caught:
         farm.run(lambda a, b: a / b, [1], [0])
