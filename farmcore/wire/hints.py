@@ -9,7 +9,7 @@ import typing
 from types import FunctionType
 from typing import Any
 
-from farmcore.wire.standins import Reduced
+from farmcore.wire.standins import Reduced, is_sent_by_value
 
 
 def annotations_of(owner: type | FunctionType) -> dict[str, Any]:
@@ -61,7 +61,7 @@ def reduce_hint(hint: Any, *, is_within_itself: bool) -> Reduced | None:
 
 def _is_importable(hint: Any) -> bool:
     module = hint.__module__
-    return module != "__main__" and getattr(sys.modules.get(module), hint.__name__, None) is hint
+    return not is_sent_by_value(module) and getattr(sys.modules.get(module), hint.__name__, None) is hint
 
 
 def _alias(name: str, value: object, parameters: tuple[Any, ...]) -> object:

@@ -24,7 +24,7 @@ from farmcore.wire import hints, lazy
 from farmcore.wire.frames import LARGE
 from farmcore.wire.importer import IMPORTER
 from farmcore.wire.messages import Buffer
-from farmcore.wire.standins import REDUCERS, empty_cache, make_code, reduce_code
+from farmcore.wire.standins import REDUCERS, empty_cache, is_sent_by_value, make_code, reduce_code
 
 ATOMS = frozenset({int, float, complex, str, bytes, bool, type(None)})
 _ALIGNMENT = 16
@@ -71,8 +71,7 @@ def _class_of(token: bytes) -> type:
 
 
 def _is_importable(obj: Any) -> bool:
-    by_value = ("__main__", *cloudpickle.list_registry_pickle_by_value())
-    return obj.__module__ not in by_value and "<locals>" not in obj.__qualname__
+    return not is_sent_by_value(obj.__module__) and "<locals>" not in obj.__qualname__
 
 
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]

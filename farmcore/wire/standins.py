@@ -8,6 +8,8 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
+import cloudpickle
+
 type Reduced = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
@@ -19,6 +21,10 @@ class Loads:
 
     def __reduce__(self) -> Reduced:
         return self._reduced
+
+
+def is_sent_by_value(module: str) -> bool:
+    return module == "__main__" or module in cloudpickle.list_registry_pickle_by_value()
 
 
 def reduce_code(code: CodeType) -> Reduced:
@@ -72,6 +78,8 @@ REDUCERS: dict[tuple[str, str], Callable[[Any], Reduced | None]] = {
     ("random", "Random"): _reduce_generator,
     ("numpy.random.mtrand", "RandomState"): _reduce_generator,
     ("builtins", "sentinel"): _reduce_sentinel,
+    # As in the cache of a `singledispatch` function.
+    ("weakref", "WeakKeyDictionary"): lambda table: (type(table), (dict(table),)),
     # NumPy's own way takes several times as long.
     **dict.fromkeys([("numpy", "float64"), ("numpy", "float32")], lambda x: (type(x), (float(x),))),
     **dict.fromkeys([("numpy", "int64"), ("numpy", "int32")], lambda x: (type(x), (int(x),))),

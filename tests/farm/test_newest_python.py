@@ -37,6 +37,13 @@ def test_annotations_need_not_resolve_and_those_that_do_arrive(tmp_path):
             return x
         for fn in plain, aliased, generic, logged(plain), functools.cache(plain):
             assert farm.run(fn, [3]) == [3] and farm.submit(fn, 4).result() == 4
+        @functools.singledispatch
+        def depth(x):
+            return 0
+        @depth.register
+        def _(x: list):
+            return 1 + depth(x[0])
+        assert depth([1]) == 1 and farm.run(depth, [[[1]], 1]) == [2, 0]
         @dataclasses.dataclass
         class Box[T]:
             value: Frame
