@@ -71,6 +71,9 @@ class DetachedRun:
         if (lease_s := patience(lease, "lease")) < 1:
             raise ValueError(f"lease={lease!r} must be at least a second")
         work = Work(fn, *self._inputs(iterables), reduce, options)
+        packed = (
+            work.pack()
+        )  # first, since it carries out lazy imports, which may change what the code reaches
         request = requests.Start(
             name=self.name,
             identity=work.identity(version),
@@ -83,7 +86,7 @@ class DetachedRun:
             job=_job_shape(master_job),
             items_file=work.earlier.file if work.earlier else "",
         )
-        status, _ = self._ask(request, work.pack(), environ)
+        status, _ = self._ask(request, packed, environ)
         self.id = status.id
         return status
 

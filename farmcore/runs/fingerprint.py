@@ -12,12 +12,12 @@ import re
 import sys
 import types
 from collections.abc import Sequence
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any
 
-from farmcore.runs import bytecode, sources
+from farmcore.runs import bytecode, lazy, sources
 from farmcore.runs.arrays import array_parts, stacked
-from farmcore.runs.ingredients import find_named, ingredients, is_library_wrapper, record_columns
+from farmcore.runs.ingredients import find_named, hints_of, ingredients, is_library_wrapper, record_columns
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _PLAIN = _ATOMS | {list, tuple}
@@ -25,9 +25,13 @@ _BATCH = 4096
 _MARSHAL_VERSION = 2  # the last that does not tell shared or interned objects from equal ones
 _SHORT = 256
 _METHODS = (types.FunctionType, classmethod, staticmethod, property)
-_CLASS_DATA = ("_member_map_", "__pydantic_fields__", "__struct_defaults__")
+_CLASS_DATA = (
+    *("_member_map_", "__pydantic_fields__", "__struct_defaults__", "__required_keys__"),
+    *("__match_args__", "__orig_bases__", "__type_params__"),
+)
 _PLACES = ("__file__", "__name__")
 _REFLECTIVE = ("globals", "eval", "exec")
+_HINT_READERS = {"__annotations__", "__annotate__", "get_annotations", "get_type_hints", "signature"}
 
 
 def _public_home(module: str) -> str:
@@ -68,9 +72,17 @@ def _finds_code(value: object, attributes: list[str]) -> bool:
 
 def _is_content(name: str, member: object) -> bool:
     """Python and libraries keep caches, addresses and line numbers in classes, under names like _x_ and __x__."""
+    if name in ("__annotate__", "__annotate_func__"):
+        return False
     if not name[0] == name[-1] == "_" or isinstance(member, _METHODS) or is_library_wrapper(member):
         return True
-    return bool(member) if name == "__annotations__" else type(member) is str and name != "__doc__"
+    return type(member) is str and name != "__doc__"
+
+
+def _closure(fn: types.FunctionType) -> list[object]:
+    """A hint within a class closes over the class's namespace, with its caches. The class counts apart."""
+    cells = zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)
+    return [cell for name, cell in cells if name != "__classdict__"]
 
 
 def fingerprint(*objects: object) -> str:
@@ -89,6 +101,8 @@ class Fingerprint:
         self._waiting: list[tuple[str, object]] = []
         self._homes: set[str] = set()  # the modules of the user's functions and classes
         self._is_opaque = False  # an object hides its state
+        self._hinted: list[types.FunctionType] = []  # their annotations count only if something reads such
+        self._reads_hints = False
 
         top = self._of(subject)
         if type(subject) is dict and len(subject) <= _SHORT:
@@ -96,14 +110,20 @@ class Fingerprint:
         elif isinstance(subject, types.FunctionType):
             self._waiting.append((subject.__qualname__, subject))
         found: dict[str, set[bytes]] = {}
-        while self._waiting:
+        while self._waiting or self._widen():
             name, value = self._waiting.pop()
             found.setdefault(name, set()).add(self._of(value))
-            if self._is_opaque and not self._waiting:  # a slot makes such an object by importing its module
-                for home in self._homes - {"__main__"}:
-                    self._reach_source(home)
         self.parts = {name: _hash(*sorted(found[name])).hex()[:16] for name in sorted(found)}
         self.digest = _hash(top, self._of(self.parts)).hex()
+
+    def _widen(self) -> bool:
+        """Add what counts because of something that was met on the way. False if there is no more."""
+        if self._is_opaque:  # a slot makes such an object by importing its module
+            for home in self._homes - {"__main__"}:
+                self._reach_source(home)
+        while self._reads_hints and self._hinted:
+            self._reach_hints(self._hinted.pop())
+        return bool(self._waiting)
 
     def _later(self, key: object, name: str, value: object) -> None:
         """Make `value` a part of its own. Code refers to such parts by name, so it may do so in circles."""
@@ -143,6 +163,10 @@ class Fingerprint:
             return self._function(value)
         if isinstance(value, types.ModuleType):
             return self._module(value)
+        if kind is lazy.Unloaded:
+            for name in accumulate(value.name.split("."), "{}.{}".format):
+                self._reach_source(name)
+            return self._all("installed", value.name)
         if (parts := array_parts(value)) is not None:
             return self._all(*parts)
         made_of = ingredients(value)
@@ -175,14 +199,14 @@ class Fingerprint:
         members = sorted(vars(cls).items(), key=_methods_by_name)
         body = {name: member for name, member in members if _is_content(name, member)}
         body |= {name: getattr(cls, name) for name in _CLASS_DATA if hasattr(cls, name)}
+        body["__annotations__"] = hints_of(cls)
         self._later(id(cls), cls.__qualname__, (place, type(cls), cls.__bases__, body))
         return self._all("class", place)
 
     def _module(self, module: types.ModuleType) -> bytes:
         if not sources.is_own(module.__name__):
             return self._all("installed", module.__name__)
-        members = {name: value for name, value in vars(module).items() if not name.startswith("__")}
-        self._later(id(module), f"module {module.__name__}", members)
+        self._later(id(module), f"module {module.__name__}", lazy.members(module))
         return self._all("module", module.__name__)
 
     def _function(self, fn: types.FunctionType) -> bytes:
@@ -192,6 +216,8 @@ class Fingerprint:
             self._reach_globals(fn)
             self._reach_imports(fn.__code__, home, fn.__globals__.get("__package__"))
             self._reach_loaded(fn)
+            self._hinted.append(fn)
+            self._reads_hints |= not _HINT_READERS.isdisjoint(bytecode.names_and_texts(fn.__code__)[0])
             body: object = (home, fn.__name__, bytecode.outline(fn.__code__))
         elif not sources.is_own(fn.__module__) and find_named(fn.__module__, fn.__qualname__) is fn:
             return self._all("installed", _public_home(fn.__module__), fn.__qualname__)
@@ -199,7 +225,13 @@ class Fingerprint:
             body = (home, bytecode.outline(fn.__code__))
         else:  # made by a library, such as a decorator's wrapper: what it closes over is the user's
             body = (home, fn.__code__.co_qualname)
-        return self._all(body, fn.__defaults__, fn.__kwdefaults__, fn.__closure__, vars(fn))
+        if "__wrapped__" in vars(fn) and not sources.is_own(home):  # a library may check or convert arguments
+            self._reach_hints(fn)
+        return self._all(body, fn.__defaults__, fn.__kwdefaults__, _closure(fn), vars(fn))
+
+    def _reach_hints(self, fn: types.FunctionType) -> None:
+        if hints := hints_of(fn):
+            self._later((id(fn), "hints"), f"annotations of {fn.__qualname__}", hints)
 
     def _reach_globals(self, fn: types.FunctionType) -> None:
         home = fn.__globals__.get("__name__", "")
@@ -208,12 +240,12 @@ class Fingerprint:
                 self._of(sys.modules.get(home))
             if name not in fn.__globals__ or name in _PLACES:
                 continue
-            value = fn.__globals__[name]
+            value = lazy.resolved(fn.__globals__[name])
             for attribute in attributes:
                 is_own_module = isinstance(value, types.ModuleType) and sources.is_own(value.__name__)
-                if not is_own_module or attribute not in vars(value):
+                if not is_own_module or not (found := lazy.members(value, [attribute])):
                     break
-                name, value = f"{name}.{attribute}", None if attribute in _PLACES else vars(value)[attribute]
+                name, value = f"{name}.{attribute}", None if attribute in _PLACES else found[attribute]
             if _finds_code(value, attributes):
                 self._reach_importable(fn.__code__, home)
             label = f"{name} as used by {fn.__qualname__}"
@@ -223,9 +255,9 @@ class Fingerprint:
         """The script may have set values in a module that the function imports, and calls get those."""
         used = bytecode.names_and_texts(fn.__code__)[0].difference(_PLACES)
         for home in bytecode.imported_names(fn.__code__, fn.__globals__.get("__package__")):
-            if (module := sys.modules.get(home)) and sources.is_own(home):
-                for name in sorted(used.intersection(vars(module))):
-                    if not isinstance(value := vars(module)[name], types.ModuleType):
+            if (module := lazy.loaded(home)) and sources.is_own(home):
+                for name, value in lazy.members(module, used).items():
+                    if not isinstance(value, types.ModuleType):
                         self._later((home, name), f"{home}.{name}", value)
 
     def _reach_imports(self, code: types.CodeType, home: str, package: str | None) -> None:

@@ -1,16 +1,19 @@
 """What an object is made of, as far as that is the same in every process."""
 
 import abc
+import annotationlib
 import copyreg
 import enum
 import functools
 import gc
 import operator
 import os
+import pathlib
 import struct
 import sys
 import threading
 import types
+import typing
 import weakref
 from collections.abc import Callable, Iterable, MappingView, Sequence
 from typing import Any
@@ -23,6 +26,8 @@ _OF_THE_PROCESS = (
     *(weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet),
     *map(type, (os.environ, threading.Lock(), threading.RLock(), vars(abc.ABC)["_abc_impl"])),
 )
+_HINTS = (typing.TypeAliasType, typing.TypeVar, typing.ParamSpec, typing.TypeVarTuple)
+_PARTS_OF_HINTS = ("value", "bound", "constraints", "default", "type_params")
 
 
 def find_named(module: str, qualname: str) -> Any:
@@ -57,11 +62,28 @@ def ingredients(value: Any) -> Iterable[Any] | None:
         return bytecode.outline(value)
     if isinstance(value, struct.Struct):
         return [value.format]
+    if isinstance(value, pathlib.PurePath) and type(value).__reduce__ is pathlib.PurePath.__reduce__:
+        return [str(value)]  # its pickle tells from which pieces it was joined
+    if isinstance(value, annotationlib.ForwardRef):
+        return [value.__forward_arg__]
+    if isinstance(value, _HINTS):
+        return [getattr(value, "__name__", None), *(_deferred(value, part) for part in _PARTS_OF_HINTS)]
     if type(value) is find_named("numpy", "vectorize"):
         return value.pyfunc, value.otypes, value.signature, value.excluded
     if is_library_wrapper(value):
-        return [value.__wrapped__]
+        return value.__wrapped__, None if hasattr(value, "cache_info") else hints_of(value.__wrapped__)
     return _reduced(value)
+
+
+def hints_of(owner: object) -> object:
+    """Its annotations, as the code that makes them if there is such: they may name what does not exist."""
+    return getattr(owner, "__annotate__", None) or getattr(owner, "__annotations__", None) or None
+
+
+def _deferred(hint: object, part: str) -> object:
+    """Likewise for a part of a type alias or type parameter, whose pickle is only a name."""
+    evaluate = getattr(hint, f"evaluate_{part}", None)
+    return evaluate if isinstance(evaluate, types.FunctionType) else getattr(hint, f"__{part}__", None)
 
 
 def record_columns(items: Sequence[Any]) -> list[Sequence[Any]] | None:

@@ -8,13 +8,13 @@ for a reader that has nothing by that name.
 import contextlib
 import io
 import pickle
+import sys
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import cloudpickle
-
 from farmcore.runs.ingredients import find_named
+from farmcore.wire.pickling import Packer
 
 type Name = tuple[str, str]
 
@@ -44,14 +44,12 @@ class Codec:
             if name not in self._defined:
                 definition = b""
                 with contextlib.suppress(Exception):  # the script that resumes has no need of it
-                    definition = cloudpickle.dumps(obj)
+                    definition = _Pickler(lambda _: None).dumps(obj)
                 define(pickle.dumps((name, definition)))
                 self._defined.add(name)
             return name
 
-        file = io.BytesIO()
-        _Pickler(file, name_of).dump(value)
-        return file.getvalue()
+        return _Pickler(name_of).dumps(value)
 
     def learn(self, stored: bytes) -> None:
         name, definition = pickle.loads(stored)
@@ -69,18 +67,18 @@ class Codec:
         return self._here(name)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, name_of: Callable[[Any], Name | None]) -> None:
-        super().__init__(file, protocol=5)
+class _Pickler(Packer):
+    def __init__(self, name_of: Callable[[Any], Name | None]) -> None:
+        super().__init__(out_of_band_from=sys.maxsize)
         self._name_of = name_of
 
+    def dumps(self, value: object) -> bytes:
+        return self.sections(value)[0]
+
     def reducer_override(self, obj: Any) -> Any:
-        if not isinstance(obj, type | types.FunctionType):
-            return NotImplemented
-        by_value = super().reducer_override(obj)
-        if by_value is not NotImplemented and (name := self._name_of(obj)):
-            return _named, name
-        return by_value
+        reduced = super().reducer_override(obj)
+        is_code_by_value = reduced is not NotImplemented and isinstance(obj, type | types.FunctionType)
+        return (_named, name) if is_code_by_value and (name := self._name_of(obj)) else reduced
 
 
 class _Unpickler(pickle.Unpickler):

@@ -17,10 +17,10 @@ def is_own(module_name: str | None) -> bool:
     module = sys.modules.get(module_name or "")
     if module is None or module_name == "__main__":
         return True
-    if module.__name__.partition(".")[0] in OUR_PACKAGES:
+    if (package := module.__name__.partition(".")[0]) in OUR_PACKAGES:
         return False
     file = vars(module).get("__file__") or next(iter(vars(module).get("__path__", ())), None)
-    return is_own_path(file) if file else module.__name__ not in sys.builtin_module_names
+    return is_own_path(file) if file else package not in sys.stdlib_module_names
 
 
 def own_module_code(name: str) -> tuple[CodeType, str] | None:
