@@ -16,6 +16,7 @@ from tests.support import wait_until
 WORKFLOWS = Path(__file__).with_name("workflows")
 TOOLS = Path(os.environ.get("SNAKEMAKE_TEST_TOOLS", "/var/tmp/hpcfarm-snakemake-tools"))
 
+ARGV = "--mode", "remote", "--scheduler", "greedy", "--nolock", "--no-hooks"
 HPCFARM = ("--executor", "hpcfarm", "--jobs", "50")
 LOCAL_FARM = (*HPCFARM, "--hpcfarm-scheduler", "local", "--hpcfarm-cores", "2")
 SLURM_FARM = (*HPCFARM, "--hpcfarm-scheduler", "slurm")

@@ -1,5 +1,6 @@
 """A job's shell command as Snakemake would run it, where that is certain without a Snakemake on the node."""
 
+import dis
 import functools
 import os
 import re
@@ -17,6 +18,7 @@ _MAX_BYTES = 48_000
 
 _HIDDEN_BY_CONDA = ("R_LIBS", "PYTHONPATH", "PERLLIB", "PERL5LIB")
 _SAME_ANYWHERE = {"input", "output", "log", "wildcards", "threads", "rule"}
+_MERE_CALL = ("RESUME", "NOP", "LOAD_", "CALL_KW", "POP_TOP", "RETURN_VALUE")
 
 
 class Commands:
@@ -84,6 +86,7 @@ def _text_doubt(rule: Any) -> str:
         code.co_names != ("shell",)
         or code.co_freevars
         or texts != [rule.shellcmd]
+        or not all(step.opname.startswith(_MERE_CALL) for step in dis.get_instructions(code))
         or names["shell"] is not shell
     ):
         return "builds its command when it runs"

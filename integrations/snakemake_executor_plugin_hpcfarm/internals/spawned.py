@@ -67,17 +67,18 @@ def parse_arguments(argv: tuple[str, ...]) -> Any:
     return _argument_parser().parse_args(argv)
 
 
-def parse_then(arguments: Any, serve: Callable[[Execute], bool]) -> bool:
-    """Parse the Snakefile, and call `serve` where Snakemake would execute it. Once in a process."""
+def parse_then[T](arguments: Any, parsed: Callable[[], T], serve: Callable[[T, Execute], bool]) -> bool:
+    """Parse the Snakefile, and call `parsed` and `serve` where Snakemake would execute it. Once in a process."""
     from snakemake.cli import args_to_api
     from snakemake.workflow import Workflow
 
     execute, results, before = Workflow.execute, [], _variables()
 
     def pause(workflow: Any, **plugins: Any) -> None:
-        Workflow.execute = execute
+        Workflow.execute, found = execute, parsed()
+        workflow._snakemake_tmp_dir.cleanup()  # unused on a shared file system, and nobody would remove it
         changed = {name for name, _ in before ^ _variables()}
-        results.append(serve(functools.partial(_execute, workflow, plugins, changed)))
+        results.append(serve(found, functools.partial(_execute, workflow, plugins, changed)))
 
     Workflow.execute, Workflow._rundir = pause, os.getcwd()
     return bool(args_to_api(arguments, _argument_parser())) and all(results)
@@ -101,7 +102,6 @@ def _execute(workflow: Any, plugins: dict[str, Any], changed_variables: set[str]
     workflow.group_settings.local_groupid = fork.group_id or workflow.group_settings.local_groupid
     workflow.storage_settings.unneeded_temp_files = set(fork.unneeded_temp_files)
     workflow.scheduling_settings.max_jobs_per_timespan = None  # its timer holds up the exit for a second
-    workflow._snakemake_tmp_dir.cleanup()  # unused on a shared file system, and nobody would remove it
     if not workflow.output_settings.verbose:
         _quieten()
     if fork.shell:

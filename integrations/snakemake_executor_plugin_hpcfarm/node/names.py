@@ -24,6 +24,8 @@ def used_names(codes: Iterable[CodeType]) -> tuple[set[str], set[str]]:
         elif origin and (step.opname.startswith("STORE_") or "IMPORT_STAR" in step.opname + step.argrepr):
             origins[words[0] if step.opcode in _NAMED else "*"].add(origin)
             origin = ()
+            if "LOAD" in step.opname:  # a store and a load on one line are merged
+                names.add(words[1])
         elif step.opcode in _NAMED and "LOAD" in step.opname:
             names.update(words)
     paths = [path for name in names & origins.keys() for path in origins[name]]

@@ -14,6 +14,7 @@ import codecs
 import functools
 import gc
 import io
+import multiprocessing.util
 import os
 import signal
 import sys
@@ -155,8 +156,8 @@ class _Parser:
 def _parse_and_serve(task: Task, fork: Fork, link: Connection, output: int) -> bool:
     _leave_slot(task, output)
 
-    def serve(execute: spawned.Execute) -> bool:
-        link.send(seen := watch.stop())
+    def serve(seen: Seen | str, execute: spawned.Execute) -> bool:
+        link.send(seen)
         # Otherwise this process ends with its job, and must flush the top level's files.
         if not isinstance(seen, str):
             gc.freeze()
@@ -168,8 +169,7 @@ def _parse_and_serve(task: Task, fork: Fork, link: Connection, output: int) -> b
         return True
 
     arguments = spawned.parse_arguments((*fork.argv, "--cores", str(fork.cores)))
-    watch = Watch()
-    return spawned.parse_then(arguments, serve)
+    return spawned.parse_then(arguments, Watch().stop, serve)
 
 
 def _leave_slot(task: Task, output: int) -> None:
@@ -177,8 +177,12 @@ def _leave_slot(task: Task, output: int) -> None:
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.close(output)
-    sys.stdout, sys.stderr = (open(fd, "w", buffering=1, closefd=False) for fd in (1, 2))  # noqa: SIM115
-    atexit._clear()
+    sys.stdout, sys.stderr = (
+        open(fd, "w", buffering=1, encoding=old.encoding, errors=old.errors, closefd=False)  # noqa: SIM115
+        for fd, old in enumerate((sys.__stdout__, sys.__stderr__), 1)
+        if old
+    )
+    _reset_exit_handlers()
     gc.freeze()  # keeps the slot's files out of `_flush_files`
     os.chdir(task.cwd or ".")
     sys.path.insert(0, os.getcwd())  # as `python -m snakemake` has it
@@ -193,6 +197,12 @@ def _leave_slot(task: Task, output: int) -> None:
     tempfile.gettempdir()
 
 
+def _reset_exit_handlers() -> None:
+    """Multiprocessing's waits for the job's processes, and removes the folder of its fork server."""
+    atexit._clear()
+    atexit.register(multiprocessing.util._exit_function)  # type: ignore[attr-defined]
+
+
 def _show_warning(
     message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: Any
 ) -> None:
@@ -203,7 +213,7 @@ def _run_child(execute: Callable[[], bool], link: Connection) -> int:
     pid = os.fork()
     if not pid:
         link.close()
-        atexit._clear()
+        _reset_exit_handlers()
         if numpy_random := sys.modules.get("numpy.random"):
             numpy_random.seed()  # Python reseeds its own generator in a fork; NumPy does not
         _exit_after(execute)

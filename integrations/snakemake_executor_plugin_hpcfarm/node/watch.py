@@ -32,7 +32,8 @@ _VOLATILE_NAMES = {
     *("time", "now", "utcnow", "today", "getpid", "atexit"),
 }
 _BLIND_NAMES = {"ctypes", "dbm", "shelve", "HDFStore", "read_hdf", "read_parquet", "read_feather", "read_orc"}
-"""Ways to compiled readers from Python's own library and from pandas."""
+_BLIND_NAMES |= {"interpreters", "InterpreterPoolExecutor"}
+"""Ways to compiled readers and other interpreters from Python's own library and from pandas."""
 _SEEN_THROUGH = {"snakemake", "numpy", "pandas", "yaml", "ruamel", "jinja2", "jsonschema"}
 """Libraries that open files through Python."""
 _OUTSIDE = {"subprocess.Popen", "os.system", "os.posix_spawn", "os.fork", "socket.connect", "sqlite3.connect"}
@@ -42,7 +43,9 @@ _INSTALLED = tuple(
 _NOT_DATA = (*_INSTALLED, "/proc/", "/sys/", "/dev/null")
 _CACHES = re.compile("/snakemake/source-cache|/__pycache__")
 _stat = os.stat
-_PROBES = {name: getattr(os, name) for name in ("stat", "lstat", "access", "readlink")}
+_PROBES = {
+    name: getattr(os, name) for name in vars(os).keys() & {"stat", "lstat", "statx", "access", "readlink"}
+}
 """These raise no audit event."""
 
 
@@ -71,7 +74,8 @@ class Watch:
         self._codes: list[CodeType] = []
         self._compiled = compiled_packages()
         self._has_loaded_c = False
-        vars(os).update({name: functools.partial(self._probe, probe) for name, probe in _PROBES.items()})
+        for name, probe in _PROBES.items():  # static, since a partial that a class keeps would be bound
+            setattr(os, name, staticmethod(functools.partial(self._probe, probe)))
         sys.addaudithook(self._on_event)
 
     def stop(self) -> Seen | str:
@@ -88,6 +92,7 @@ class Watch:
         names, packages = used_names(self._codes)
         if volatile := names & _VOLATILE_NAMES:
             return f"uses `{min(volatile)}`"
+        packages &= sys.modules.keys()  # a lazy import that the parse has not used is left to each job
         compiled = compiled_packages()
         watched = {code.co_filename for code in self._codes}
         own = {name for name in packages if getattr(sys.modules.get(name), "__file__", "") in watched}
