@@ -28,9 +28,9 @@ def _imports(node: ast.AST, package: str, in_functions: bool) -> Iterator[str]:
             pass
         case ast.If() if "TYPE_CHECKING" in ast.unparse(node.test) or "__main__" in ast.unparse(node.test):
             pass
-        case ast.Try() if any(map(_catches_import_errors, node.handlers)):
+        case ast.Try() | ast.TryStar() if any(map(_catches_import_errors, node.handlers)):
             pass
-        case ast.stmt() | ast.Module():
+        case ast.stmt() | ast.Module() | ast.match_case():
             for child in ast.iter_child_nodes(node):
                 yield from _imports(child, package, in_functions)
 

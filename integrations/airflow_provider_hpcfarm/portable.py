@@ -7,14 +7,14 @@ the globals that it uses.
 
 import contextlib
 import dis
-import inspect
 import os
 import pickle
 import sys
+from annotationlib import ForwardRef
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeAliasType, TypeVar
 
 import cloudpickle
 from airflow.sdk import conf
@@ -24,6 +24,7 @@ from farmcore import nested_code, own_module_file
 
 _DAG_MODULE = "unusual_prefix_"
 _SKIPPED = (str, ())
+_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 
 
 class NeedsAirflow(ValueError):
@@ -112,6 +113,12 @@ class _Inspector(cloudpickle.Pickler):  # type: ignore[misc]
             self._refuse(f"holds Airflow's {named.__qualname__} (from {named.__module__})", remedy)
         if is_code:
             return self._reduce_code(obj)
+        if isinstance(obj, TypeAliasType | TypeVar | ForwardRef):  # pickle would not look inside
+            if id(obj) not in self._seen:
+                self._seen[id(obj)] = obj
+                for part in ("__value__", "__bound__", "__constraints__"):
+                    self._follow(self._where, _evaluated(obj, part))
+            return _SKIPPED
         if hasattr(type(obj), "cache_info"):
             self._follow(self._where, obj.__wrapped__)
             return _SKIPPED
@@ -127,7 +134,7 @@ class _Inspector(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_code(self, code: Any) -> Any:
         home = code.__globals__.get("__name__") if isinstance(code, FunctionType) else code.__module__
-        if home not in self._own:
+        if self._own.isdisjoint((home, code.__module__)):  # these differ in a library's wrapper
             return super().reducer_override(code)
         if id(code) not in self._seen:
             self._seen[id(code)] = code
@@ -146,8 +153,8 @@ class _Inspector(cloudpickle.Pickler):  # type: ignore[misc]
                     f"{name} imports {', which imports '.join(way)}, and the cluster's nodes run without "
                     "Airflow. Move the import to the top of the file, and use only plain functions from it."
                 )
-        attributes = {step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}
-        for used in sorted({step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}):
+        attributes = {step.argval for step in steps if step.opname == "LOAD_ATTR"}
+        for used in sorted({step.argval for step in steps if step.opname in _GLOBAL_LOADS}):
             value = fn.__globals__.get(used)
             yield f"{used!r}, which {name} uses,", value
             if isinstance(value, ModuleType) and value.__name__ in self._own:
@@ -156,11 +163,21 @@ class _Inspector(cloudpickle.Pickler):  # type: ignore[misc]
         for used, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
             yield f"{used!r}, which {name} uses,", cell
         yield f"A default argument of {name}", (fn.__defaults__, fn.__kwdefaults__)
-        yield f"An annotation of {name}", inspect.get_annotations(fn)
+        yield f"An annotation of {name}", _evaluated(fn, "__annotations__")
         yield f"An attribute of {name}", vars(fn)
+
+
+def _evaluated(owner: object, hints: str) -> object:
+    """None for hints that name what does not exist, as under `if TYPE_CHECKING`. Such travel as text."""
+    try:
+        return getattr(owner, hints)
+    except Exception:
+        return None
 
 
 def _class_parts(cls: type) -> Iterator[tuple[str, object]]:
     yield f"A base of class {cls.__qualname__}", cls.__bases__
+    yield f"An annotation of class {cls.__qualname__}", _evaluated(cls, "__annotations__")
     for name, member in vars(cls).items():
-        yield f"{cls.__qualname__}.{name}", member
+        if name != "__annotate_func__":
+            yield f"{cls.__qualname__}.{name}", member

@@ -13,7 +13,7 @@ from farmcore import dumps
 from tests.detached.cluster import python_without_airflow
 
 HEAD = """
-import functools
+import contextlib, functools
 from dataclasses import dataclass
 from airflow.sdk import DAG, Context, Variable, task
 import clean, tainted, guarded
@@ -45,11 +45,20 @@ WORKS = {
     "cache": "@functools.cache\ndef cached(x): return 2 * x\ndef fn(x): return cached(x)",
     "partial": "fn = functools.partial(lambda k, x: k * x, 2)",
     "a task's function": "@task\ndef t(x): return 2 * x\nfn = t.function",
+    "hints for type checkers": "@dataclass\nclass Box[T: Unknown]:\n    v: Unknown\n"
+    "def fn(x: Unknown, c: Context = 0): return Box(x).v * 2",
 }
 REFUSED = {
     "def fn(x): return Variable.get(x)": "'Variable', which fn uses, holds Airflow's Variable",
     "def inner(x): return dag.dag_id\ndef fn(x): return [inner(y) for y in x]": "'dag', which inner uses",
     "def fn(x: Context): return x": "An annotation of fn holds Airflow's Context",
+    "class C:\n    c: Context\nfn = lambda x: C": "An annotation of class C holds Airflow's Context",
+    "type Dags = list[DAG | Dags]\ndef fn(x: Dags): pass": "An annotation of fn holds Airflow's DAG",
+    "def fn[T: DAG](x: T): pass": "An annotation of fn holds Airflow's DAG",
+    "@contextlib.contextmanager\ndef fn(x: Unknown): yield dag": "'dag', which fn uses",
+    "def fn(x: Unknown): return Variable": "'Variable', which fn uses",
+    "def fn(x):\n    class C:\n        c: Context": "'Context', which fn uses",
+    "def fn(x):\n    match x:\n        case 1: import airflow": "fn imports airflow",
     "def fn(x, d=dag): return x": "A default argument of fn",
     "@task\ndef t(x): return x\ndef fn(x): return t(x)": r"'t', which fn uses, .* `\.function`",
     "def fn(x):\n    from airflow.sdk import Variable": "fn imports airflow.sdk.Variable",
