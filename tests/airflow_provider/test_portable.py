@@ -45,7 +45,7 @@ WORKS = {
     "cache": "@functools.cache\ndef cached(x): return 2 * x\ndef fn(x): return cached(x)",
     "partial": "fn = functools.partial(lambda k, x: k * x, 2)",
     "a task's function": "@task\ndef t(x): return 2 * x\nfn = t.function",
-    "hints for type checkers": "@dataclass\nclass Box[T: Unknown]:\n    v: Unknown\n"
+    "hints for type checkers": "type Rows = list[Unknown]\n@dataclass\nclass Box[T: Unknown]:\n    v: Rows\n"
     "def fn(x: Unknown, c: Context = 0): return Box(x).v * 2",
 }
 REFUSED = {
