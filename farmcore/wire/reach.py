@@ -13,12 +13,11 @@ from enum import Enum
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-import cloudpickle
-
 from farmcore.wire.lazy import LAZY, wake_if_own, wake_own
 from farmcore.wire.modules import OWN_MODULES
 from farmcore.wire.names import names_in
 from farmcore.wire.pickling import ATOMS, has_token
+from farmcore.wire.standins import is_sent_by_value
 
 _MISSING = object()
 IMPORTED = object()
@@ -119,15 +118,15 @@ class Reach:
     @staticmethod
     def _is_installed(module: str | None) -> bool:
         """Nodes have their own copy of such a module, with its own state."""
-        if module == "__main__" or module not in sys.modules or OWN_MODULES.namespace(module):
+        if module not in sys.modules or OWN_MODULES.namespace(module):
             return False
-        return module not in cloudpickle.list_registry_pickle_by_value()
+        return not is_sent_by_value(str(module))
 
     @staticmethod
     def _is_imported_there(obj: Any, module: str | None) -> bool:
         if not OWN_MODULES.namespace(module) or OWN_MODULES.goes_by_value(obj):
             return False
-        return module not in cloudpickle.list_registry_pickle_by_value()
+        return not is_sent_by_value(str(module))
 
     def _visit_function(self, fn: FunctionType) -> None:
         module = fn.__globals__.get("__name__")
