@@ -5,7 +5,7 @@ import pickle
 import sys
 import threading
 import traceback
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -20,16 +20,19 @@ BINDING = "<hpcfarm>"
 _CALLERS = os.path.join(_WORKER, "runner.py"), os.path.join(_WORKER, "harvest.py"), BINDING
 
 
-def _rebuild(kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
-    error = kind.__new__(kind)
-    error.args = args
-    vars(error).update(attributes)
-    return error
-
-
-def _without_init(error: BaseException, attributes: dict[str, Any]) -> Loads:
+def _rebuild(
+    kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any], slots: dict[str, Any]
+) -> BaseException:
     """For an exception whose constructor does not take its own `args`, as many users' do not."""
-    return Loads(_rebuild, type(error), error.args, attributes)
+    error = (
+        BaseExceptionGroup.__new__(kind, *args)
+        if issubclass(kind, BaseExceptionGroup)
+        else kind.__new__(kind)
+    )
+    vars(error).update(attributes)
+    for name, value in {"args": args, **slots}.items():
+        object.__setattr__(error, name, value)  # it may be frozen
+    return error
 
 
 def describe(error: BaseException) -> str:
@@ -52,13 +55,25 @@ class ErrorPacker:
 
     def pickled(self, error: BaseException, description: str) -> bytes:
         """The most faithful pickle that loads again."""
-        for candidate in (error, _without_init(error, vars(error)), _without_init(error, {})):
+        for candidate in self._candidates(error):
             with suppress(Exception):
                 data, _ = self._packer.sections(candidate)
                 is_builtin = type(error).__module__ == "builtins" and len(self._packer.met) == 1
                 if is_builtin or describe(pickle.loads(data)) == description:
                     return data
         return pickle.dumps(TransferError(f"The call raised {description}, which cannot be pickled"))
+
+    def _candidates(self, error: BaseException) -> Iterator[object]:
+        state = object.__getstate__(error) if hasattr(error, "__slots__") else None
+        slots = state[1] if isinstance(state, tuple) else {}
+        if not slots or type(error).__reduce__ is not BaseException.__reduce__:  # which forgets slots
+            yield error
+        args = error.args
+        if isinstance(error, BaseExceptionGroup):  # so that one awkward member does not spoil it
+            members = [Loads(pickle.loads, self.pickled(each, describe(each))) for each in error.exceptions]
+            args = error.message, members
+        yield Loads(_rebuild, type(error), args, vars(error), slots)
+        yield Loads(_rebuild, type(error), args, {}, {})
 
     def _traceback(self, error: BaseException) -> str:
         first = error.__traceback__
