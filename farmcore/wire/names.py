@@ -2,8 +2,9 @@
 
 import dis
 import functools
-from types import CodeType
-from typing import NamedTuple
+import sys
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
 
 from farmcore.wire.modules import nested_code
 
@@ -30,3 +31,16 @@ def names_in(code: CodeType) -> Names:
                 found[1].add(op.argval)
                 found[2].add(f"{module}.{op.argval}".lstrip("."))
     return Names(*map(frozenset, found))
+
+
+def add_nested_needs(fn: FunctionType, state: dict[str, Any]) -> None:
+    """cloudpickle's `state` of `fn` lacks the globals of a class within it, and the submodules of a lambda."""
+    names, found = names_in(fn.__code__), state["__globals__"]
+    found |= {name: fn.__globals__[name] for name in sorted(names.globals) if name in fn.__globals__}
+    modules = [value for value in found.values() if type(value) is ModuleType]
+    for module in modules:  # grows
+        for attribute in sorted(names.attributes) if "__path__" in vars(module) else ():
+            inner = sys.modules.get(f"{module.__name__}.{attribute}")
+            if type(inner) is ModuleType and inner not in modules:
+                modules.append(inner)
+                state["_cloudpickle_submodules"].append(inner)

@@ -15,15 +15,16 @@ import struct
 import threading
 from collections.abc import Callable, Container
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple, TypeAliasType, TypeGuard
+from typing import Any, NamedTuple, TypeAliasType, TypeGuard, TypeVar
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import cloudpickle
 
-from farmcore.wire import hints, lazy
+from farmcore.wire import hints, lazy, skeletons
 from farmcore.wire.frames import LARGE
 from farmcore.wire.importer import IMPORTER
 from farmcore.wire.messages import Buffer
+from farmcore.wire.names import add_nested_needs
 from farmcore.wire.standins import REDUCERS, empty_cache, is_sent_by_value, make_code, reduce_code
 
 ATOMS = frozenset({int, float, complex, str, bytes, bool, type(None)})
@@ -145,7 +146,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return reduce(obj) or NotImplemented
         elif kind.__module__ in ("typing", "annotationlib"):
             is_again = any(each is obj for each in self.met)
-            self.met += [obj] * (kind is TypeAliasType)
+            self.met += [obj] * (kind is TypeAliasType or kind is TypeVar)
             return hints.reduce_hint(obj, is_within_itself=is_again) or NotImplemented
         else:
             self._ordinary.add(kind)
@@ -154,6 +155,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def _dynamic_function_reduce(self, fn: FunctionType) -> Any:
         lazy.wake_own(fn)
         reduced = super()._dynamic_function_reduce(hints.evaluable(fn))
+        add_nested_needs(fn, state=reduced[2][1])
         lazy.keep_lazy(fn, state=reduced[2][1])
         return reduced
 
@@ -170,10 +172,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             token = _tokens[cls] = os.urandom(12)
             _classes[token] = cls
             _made_here.add(cls)
-        make, arguments, attributes, _, _, set_state = reduced
-        if vars(cls).get("__annotate_func__"):  # which cloudpickle leaves out
-            attributes[0].pop("__annotations_cache__", None)
-            attributes[0]["__annotations__"] = hints.annotations_of(cls)
+        make, arguments, attributes, set_state = skeletons.mend(cls, reduced)
         return make, arguments, (_tokens[cls], set_state, attributes), None, None, _set_class_state
 
 

@@ -17,6 +17,7 @@ from farmcore.wire.lazy import LAZY, wake_if_own, wake_own
 from farmcore.wire.modules import OWN_MODULES
 from farmcore.wire.names import names_in
 from farmcore.wire.pickling import ATOMS, has_token
+from farmcore.wire.skeletons import attributes_of
 from farmcore.wire.standins import is_sent_by_value
 
 _MISSING = object()
@@ -186,6 +187,8 @@ class Reach:
                 self.value(value)
                 if has_home and not callable(value):
                     self.overlay.append((cls.__module__, f"{cls.__qualname__}.{name}", value))
+        if issubclass(cls, Enum):
+            self.mutables += map(vars, filter(attributes_of, cls.__members__.values()))
         self.visit(cls.__bases__)
 
     def _check(self, value: object, where: str) -> None:

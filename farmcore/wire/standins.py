@@ -10,7 +10,7 @@ from typing import Any
 
 import cloudpickle
 
-type Reduced = tuple[Callable[..., Any], tuple[Any, ...]]
+type Reduced = tuple[Callable[..., Any], tuple[Any, ...], *tuple[Any, ...]]
 
 
 class Loads:
@@ -78,6 +78,7 @@ REDUCERS: dict[tuple[str, str], Callable[[Any], Reduced | None]] = {
     ("random", "Random"): _reduce_generator,
     ("numpy.random.mtrand", "RandomState"): _reduce_generator,
     ("builtins", "sentinel"): _reduce_sentinel,
+    ("functools", "partialmethod"): lambda method: (object.__new__, (type(method),), vars(method)),
     # As in the cache of a `singledispatch` function.
     ("weakref", "WeakKeyDictionary"): lambda table: (type(table), (dict(table),)),
     # NumPy's own way takes several times as long.
