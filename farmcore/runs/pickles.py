@@ -3,6 +3,8 @@
 cloudpickle stores a class of `__main__` by value, and a later process would get a look-alike that fails
 `isinstance` and `==`. Here such classes and functions are stored by name, and their definitions once, apart,
 for a reader that has nothing by that name.
+
+These pickles name the functions of `farmcore.wire` that rebuild objects, so those are part of the stored format.
 """
 
 import contextlib
