@@ -8,6 +8,7 @@ and replace the imported ones wherever they differ.
 import functools
 import hashlib
 import io
+import os
 import pickle
 import sys
 from collections.abc import Container, Mapping
@@ -23,6 +24,8 @@ from farmcore.wire.modules import OWN_MODULES
 from farmcore.wire.overlay import AS_IMPORTED, CodeState, Overlay, digest, pickled_global
 from farmcore.wire.pickling import Packer, assemble, has_token, split, unpack
 from farmcore.wire.reach import IMPORTED, Reach
+
+_GMAC_KEY, _GMAC_BYTES = os.urandom(16), 1 << 26
 
 
 def _packer(out_of_band_from: int, sent: Container[type] = ()) -> Packer:
@@ -114,11 +117,24 @@ def freeze(
     OWN_MODULES.refresh()
     parts = _pack(obj, reach, out_of_band_from)
     OWN_MODULES.refresh(reach.imports)
+    name = _name_of(parts)
+    return known.get(name) or Frozen(name, copy(parts), size_of(parts), reach.classes())
+
+
+def _name_of(parts: list[Buffer]) -> str:
+    """Equal for equal bytes within this process. GMAC, under a random key, is several times quicker than SHA-256."""
     hasher = hashlib.sha256()
     for part in parts:
-        hasher.update(part)
-    name = hasher.hexdigest()[:32]
-    return known.get(name) or Frozen(name, copy(parts), size_of(parts), reach.classes())
+        hasher.update(len(part).to_bytes(8))
+        if len(part) < LARGE:
+            hasher.update(part)
+            continue
+        from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+        for start in range(0, len(part), _GMAC_BYTES):
+            piece = memoryview(part)[start : start + _GMAC_BYTES]
+            hasher.update(AESGCM(_GMAC_KEY).encrypt(bytes(12), b"", piece))
+    return hasher.hexdigest()[:32]
 
 
 class Freezer:
@@ -150,7 +166,7 @@ class Freezer:
         bundle = OWN_MODULES.bundle
         if self._code is None or self._code[0] is not bundle:
             data = pickle.dumps(bundle)
-            self._code = bundle, Frozen(hashlib.sha256(data).hexdigest()[:32], [data], len(data), [])
+            self._code = bundle, Frozen(_name_of([data]), [data], len(data), [])
         return self._code[1]
 
 
