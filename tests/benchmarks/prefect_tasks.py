@@ -15,7 +15,7 @@ import time
 from itertools import pairwise
 from pathlib import Path
 
-from tests.prefect_runner.server import Server, running_server, wait_for
+from tests.prefect_runner.server import Server, running_server
 
 SCALE = float(os.environ.get("BENCH_SCALE", 1))
 N, N_PEER, N_LONG, N_ITEMS = (int(n * SCALE) for n in (500, 150, 50_000, 1_000_000))
@@ -111,13 +111,12 @@ def in_chunks(task, _):
 
 
 def long_map(task, _):
-    """Also gives the rate of each fifth, from the time at which its last result arrived."""
-    marks, fifth = [time.perf_counter()], N_LONG // 5
+    """Also gives the rate of each fifth, from the times at which the runs ended."""
+    began, fifth = time.time(), N_LONG // 5
     futures = task.map(range(N_LONG))
-    for future in futures[fifth - 1 :: fifth]:
-        future.add_done_callback(lambda _: marks.append(time.perf_counter()))
     check(futures.result(), N_LONG)
-    wait_for(lambda: len(marks) == 6)
+    ends = sorted(future.state.timestamp.timestamp() for future in futures)
+    marks = [began, *ends[fifth - 1 :: fifth]]
     return N_LONG, [round(fifth / (end - start)) for start, end in pairwise(marks)]
 
 
