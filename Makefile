@@ -27,7 +27,7 @@ demo: $(VENV)/installed
 	HPCFARM_SCHEDULER=$${HPCFARM_SCHEDULER:-local} $(BIN)/python examples/python_integral.py
 	HPCFARM_SCHEDULER=$${HPCFARM_SCHEDULER:-local} $(BIN)/python examples/prefect_bootstrap.py
 	HPCFARM_SCHEDULER=$${HPCFARM_SCHEDULER:-local} $(BIN)/python examples/snakemake/run.py
-	if [ -x $(BIN)/airflow ]; then HPCFARM_SCHEDULER=$${HPCFARM_SCHEDULER:-local} $(BIN)/python examples/airflow/run.py; \
+	@if [ -x $(BIN)/airflow ]; then HPCFARM_SCHEDULER=$${HPCFARM_SCHEDULER:-local} $(BIN)/python examples/airflow/run.py; \
 	else echo "Airflow needs Python 3.14: make demo PYTHON=python3.14 VENV=.venv-3.14"; fi
 
 test: $(VENV)/installed

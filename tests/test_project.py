@@ -5,9 +5,11 @@ import re
 import subprocess
 import sys
 import typing
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 import farmcore
 from farmcore.events import EventKind
@@ -50,6 +52,14 @@ def test_links_lead_somewhere(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
             ]
+
+
+@pytest.mark.parametrize(("python", "has_airflow"), [("3.14", True), ("3.15", False)])
+def test_the_extra_all_has_each_engine_that_installs(python, has_airflow):
+    where = {"extra": "all", "python_version": python}
+    required = map(Requirement, metadata.requires("hpcfarm"))
+    names = {each.name for each in required if each.marker and each.marker.evaluate(where)}
+    assert names >= {"prefect", "snakemake"} and ("apache-airflow" in names) == has_airflow
 
 
 def test_every_public_name_exists():

@@ -10,6 +10,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
+from concurrent import futures
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -41,7 +42,7 @@ class Desk:
         self.submit_streams: dict[Hashable, SubmitStream] = {}
         self._streams: dict[int, Stream] = {}
         self._ids = itertools.count(1)
-        self._checks: dict[int, queue.SimpleQueue[str]] = {}
+        self._checks: dict[int, futures.Future[str]] = {}
         self._is_threaded = settings.scheduler != "serial" or bool(settings.via)
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._answerers = Answerers()
@@ -108,9 +109,10 @@ class Desk:
         self.check_may_wait()
         with self.lock:
             self.check_accepts()
-            verdict = self._checks[number := next(self._ids)] = queue.SimpleQueue()
+            verdict = self._checks[number := next(self._ids)] = futures.Future()
             self.send(m.Check(number, shape, least))
-        if problem := verdict.get():
+        lifetime.wait(lambda seconds: futures.wait([verdict], seconds).done)
+        if problem := verdict.result():
             raise SubmitError(problem)
 
     def _start(self) -> None:
@@ -290,7 +292,7 @@ class Desk:
                 self._ready = message
                 self._has_answered.set()
             case m.Checked():
-                self._checks.pop(message.number).put(message.problem)
+                self._checks.pop(message.number).set_result(message.problem)
             case m.Cancelled():
                 self.cancel(message.reason)
             case m.Ended():
@@ -349,7 +351,7 @@ class Desk:
             self._remove(stream)
         self.submit_streams.clear()
         for verdict in self._checks.values():
-            verdict.put(ended.text or "The farm has ended")
+            verdict.set_result(ended.text or "The farm has ended")
         self.blobs.sweep(float("inf"))
         self._answerers.close()
         self._has_answered.set()
