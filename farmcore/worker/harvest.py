@@ -146,6 +146,7 @@ class Harvest:
 
     def parts(self, packer: Packer) -> list[Buffer]:
         are_numbers = self._usual in (int, float) and not self._keepers and not self._packed
+        self._keepers.clear()  # they refer to this object, so its values would wait for the collector
         column = (compact_numbers if are_numbers else compact)(self.values)
         if self._pickled:
             column = Loads(load_at, column, self._pickled)

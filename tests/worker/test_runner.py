@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from farmcore import current_call
@@ -7,6 +9,7 @@ from farmcore.wire.outcomes import read_outcomes
 from farmcore.wire.shipping import ChunkPacker, freeze
 from farmcore.worker import call
 from farmcore.worker.board import Board
+from farmcore.worker.harvest import Harvest
 from farmcore.worker.runner import Runner
 
 
@@ -47,3 +50,16 @@ def test_a_call_knows_its_index_and_the_board_is_at_most_a_stride_behind(board, 
     seen = run_chunk(lambda _: (current_call().index, call.scene.words[0]), count, board, is_rough)
     assert [index for index, _ in seen] == list(range(count))
     assert max(index - noted for index, noted in seen) == (STRIDE - 1 if is_rough else 0)
+
+
+def test_a_chunks_results_are_freed_without_the_collector(board):
+    def count():
+        return sum(type(each) is Harvest for each in gc.get_objects())
+
+    gc.disable()
+    try:
+        before = count()
+        assert run_chunk(lambda i: [i], 1000, board, False) == [[i] for i in range(1000)]
+        assert count() <= before
+    finally:
+        gc.enable()
