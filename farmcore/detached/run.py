@@ -71,9 +71,8 @@ class DetachedRun:
         if (lease_s := patience(lease, "lease")) < 1:
             raise ValueError(f"lease={lease!r} must be at least a second")
         work = Work(fn, *self._inputs(iterables), reduce, options)
-        packed = (
-            work.pack()
-        )  # first, since it carries out lazy imports, which may change what the code reaches
+        # First, since it carries out lazy imports, which may change what the code reaches.
+        packed = work.pack()
         request = requests.Start(
             name=self.name,
             identity=work.identity(version),

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
-from farmcore.wire.modules import nested_code
+from farmcore.wire.modules import lineage, nested_code
+from farmcore.wire.names import GLOBAL_LOADS
 
 _SIGNATURE_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
 _JUMPS = {dis.opname[opcode] for opcode in dis.hasjump}
@@ -76,7 +77,7 @@ def global_names(code: CodeType) -> Iterator[list[str]]:
     """Each use of a global with the attributes taken from it: `a.b.c` gives ["a", "b", "c"]."""
     for steps in map(_steps, nested_code(code)):
         for at, step in enumerate(steps):
-            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
+            if step.opname in GLOBAL_LOADS:
                 after = (steps[i] for i in range(at + 1, len(steps)))
                 taken = itertools.takewhile(lambda s: s.opname == "LOAD_ATTR", after)
                 yield [step.argval, *(attribute.argval for attribute in taken)]
@@ -88,7 +89,7 @@ def imported_names(code: CodeType, package: str | None) -> Iterator[str]:
         for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
             if step.opname.startswith("IMPORT_NAME") and (package or not level.argval):
                 name = importlib.util.resolve_name("." * level.argval + step.argval, package)
-                yield from itertools.accumulate(name.split("."), "{}.{}".format)
+                yield from lineage(name)
                 yield from (f"{name}.{member}" for member in members.argval or ())
 
 

@@ -12,12 +12,13 @@ import re
 import sys
 import types
 from collections.abc import Sequence
-from itertools import accumulate, chain
+from itertools import chain
 from typing import Any
 
 from farmcore.runs import bytecode, lazy, sources
 from farmcore.runs.arrays import array_parts, stacked
 from farmcore.runs.ingredients import find_named, hints_of, ingredients, is_library_wrapper, record_columns
+from farmcore.wire.modules import lineage
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _PLAIN = _ATOMS | {list, tuple}
@@ -164,7 +165,7 @@ class Fingerprint:
         if isinstance(value, types.ModuleType):
             return self._module(value)
         if kind is lazy.Unloaded:
-            for name in accumulate(value.name.split("."), "{}.{}".format):
+            for name in lineage(value.name):
                 self._reach_source(name)
             return self._all("installed", value.name)
         if (parts := array_parts(value)) is not None:

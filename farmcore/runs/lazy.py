@@ -10,7 +10,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from farmcore.wire.lazy import LAZY, is_own_name, target_of
+from farmcore.wire.lazy import LAZY, is_own_name, lazily_imported, target_of
 
 
 class Unloaded(NamedTuple):
@@ -32,8 +32,7 @@ def resolved(value: Any) -> Any:
 
 def _pending(prefix: str) -> set[str]:
     """The next word of each lazily imported name that starts so."""
-    names = list(getattr(sys, "lazy_modules", ()))
-    return {name.removeprefix(prefix).partition(".")[0] for name in names if name.startswith(prefix)}
+    return {name.removeprefix(prefix).partition(".")[0] for name in lazily_imported(prefix)}
 
 
 def loaded(name: str) -> ModuleType | None:

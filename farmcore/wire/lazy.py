@@ -9,10 +9,9 @@ import types
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module
-from itertools import accumulate
 from typing import Any
 
-from farmcore.wire.modules import OWN_MODULES, own_module_file
+from farmcore.wire.modules import OWN_MODULES, lineage, own_module_file
 from farmcore.wire.names import names_in
 from farmcore.wire.standins import Loads
 
@@ -25,7 +24,12 @@ def target_of(lazy: object) -> str:
 
 
 def is_own_name(dotted: str) -> bool:
-    return any(map(own_module_file, accumulate(dotted.split("."), "{}.{}".format)))
+    return any(map(own_module_file, lineage(dotted)))
+
+
+def lazily_imported(prefix: str) -> list[str]:
+    """The dotted names that a `lazy import` has asked for, of those that start so."""
+    return [name for name in list(getattr(sys, "lazy_modules", ())) if name.startswith(prefix)]
 
 
 def wake_if_own(namespace: dict[str, Any], name: str) -> None:
@@ -49,12 +53,12 @@ def wake_own(fn: types.FunctionType) -> None:
 
 def pending_submodules(fn: types.FunctionType) -> Iterator[str]:
     """After `lazy import a.b`, nothing in `a` tells that it can have a `b`. These may be wanted by the function."""
-    names, pending = names_in(fn.__code__), getattr(sys, "lazy_modules", ())
+    names = names_in(fn.__code__)
     value: Any
-    for value in map(fn.__globals__.get, names.globals) if pending and names.attributes else ():
+    for value in map(fn.__globals__.get, names.globals) if names.attributes else ():
         if type(value) is LAZY or type(value) is types.ModuleType:
             package = target_of(value).partition(".")[0] if type(value) is LAZY else value.__name__
-            for name in sorted(name for name in list(pending) if name.startswith(f"{package}.")):
+            for name in sorted(lazily_imported(f"{package}.")):
                 if name not in sys.modules and name.rpartition(".")[2] in names.attributes:
                     yield name
 

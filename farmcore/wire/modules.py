@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import find_spec, resolve_name
+from itertools import accumulate
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -62,6 +63,11 @@ def own_module_file(name: str) -> str | None:
     spec = _locate(name)
     is_own = isinstance(spec, ModuleSpec) and _is_own(name if name in sys.modules else spec.name, spec)
     return spec.origin if spec and is_own and name.partition(".")[0] not in OUR_PACKAGES else None
+
+
+def lineage(name: str) -> Iterator[str]:
+    """All that importing this loads: "a.b" gives "a" and "a.b"."""
+    return accumulate(name.split("."), "{}.{}".format)
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:

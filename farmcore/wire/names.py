@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from farmcore.wire.modules import nested_code
 
+GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+
 
 class Names(NamedTuple):
     globals: frozenset[str]
@@ -21,7 +23,7 @@ def names_in(code: CodeType) -> Names:
     module = ""
     for nested in nested_code(code):
         for op in dis.get_instructions(nested):
-            if op.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
+            if op.opname in GLOBAL_LOADS:
                 found[0].add(op.argval)
             elif op.opname in ("LOAD_ATTR", "LOAD_SUPER_ATTR"):
                 found[1].add(op.argval)
